@@ -9,6 +9,7 @@ from typing import Any
 
 from opmatrix.matrix.faults import Fault
 from opmatrix.matrix.hosts import HOSTS, Host
+from opmatrix.matrix.inject.kernels import KERNELS
 
 CUDA_VERSION = "12.9"
 _DEVICES = 8
@@ -27,17 +28,18 @@ def _answers(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-def _fake_kernel(name: str) -> Callable[..., Any]:
+def _fake_kernel(module: str, name: str) -> Callable[..., Any]:
     def kernel(self: Answers, real: Real, *args: Any, **kwargs: Any) -> Any:
         if self.host.capability is None:
             return real(*args, **kwargs)
-        return getattr(importlib.import_module("opmatrix_fakes.attention.builtin"), name)(*args, **kwargs)
+        return getattr(importlib.import_module(f"opmatrix_fakes.{module}"), name)(*args, **kwargs)
 
     return kernel
 
 
-for _name in ("flash_attn", "flashmask_attention", "flashmask_attention_v2"):
-    _answers(f"_C_ops.{_name}")(_fake_kernel(_name))
+for _module, _names in KERNELS.items():
+    for _name in _names:
+        _answers(f"_C_ops.{_name}")(_fake_kernel(_module, _name))
 
 
 class Answers:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from opmatrix.matrix.distributions import distribution_names, normalised, top_level_names
-from opmatrix.matrix.faults import BUILTIN_DEEP_EP
+from opmatrix.matrix.inject.kernels import BUILTIN_MODULES
 
 
 def show_only(site: Path | None) -> None:
-    """Put `site` first on sys.path; without one, hide Paddle's own deep_ep only. The caller undoes it all."""
+    """Put `site` first on sys.path; without one, hide Paddle's own operator modules only. The caller undoes it all."""
     finders = [finder.wrapped if isinstance(finder, _Filter) else finder for finder in sys.meta_path]
     if site:
         # Staged sites are siblings, so this takes out an enclosing cell's.
@@ -33,7 +33,7 @@ class _Filter:
         return getattr(self.wrapped, name)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
-        if name == BUILTIN_DEEP_EP:
+        if name in BUILTIN_MODULES:
             return None
         if self._site and name in top_level_names():
             if self.wrapped is not PathFinder:

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from opmatrix.matrix.distributions import top_level_names
-from opmatrix.matrix.faults import BUILTIN_DEEP_EP
+from opmatrix.matrix.inject.kernels import BUILTIN_MODULES, BuiltinFinder
 from opmatrix.matrix.marks import is_fake, own_attributes
 
 _MISSING: Any = object()
@@ -25,7 +25,7 @@ _snapshots: list[dict[str, ModuleType]] = []
 def fresh_modules(reload: Sequence[str]) -> Iterator[None]:
     """Inside, the providers and the packages in `reload` are imported afresh. Restores sys.path and sys.meta_path."""
     path, meta_path, before = list(sys.path), list(sys.meta_path), dict(sys.modules)
-    providers = (*top_level_names(), BUILTIN_DEEP_EP)
+    providers = (*top_level_names(), *BUILTIN_MODULES)
     reloaded = _under(reload)
     native = [name for name in reloaded if _is_native(before[name])]
     # A real provider's native modules are set aside too, but come back as the same objects.
@@ -128,6 +128,6 @@ def _is_native(module: object) -> bool:
 
 
 def _belongs_to_a_cell(finder: object, providers: Collection[str]) -> bool:
-    """A provider's import blocker, real or fake, or an enclosing cell's built-in deep_ep."""
+    """A provider's import blocker, real or fake, or an enclosing cell's built-in modules."""
     module = type(finder).__module__
-    return module.partition(".")[0] in providers or module == "opmatrix.matrix.simulation"
+    return module.partition(".")[0] in providers or module == BuiltinFinder.__module__

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
 from opmatrix.matrix.answers import ANSWERS, CUDA_VERSION, Answers
-from opmatrix.matrix.faults import BUILTIN_DEEP_EP, NEW_PROXY_NAMES, OLD_PROXY_NAMES, Fault
+from opmatrix.matrix.faults import NEW_PROXY_NAMES, OLD_PROXY_NAMES, Fault
 from opmatrix.matrix.hosts import Host
+from opmatrix.matrix.inject.kernels import BUILTIN_MODULES, BuiltinFinder
 from opmatrix.matrix.marks import MARK, is_fake
 
 _ATTENTION_MODULE = "paddle.nn.functional.flash_attention"
@@ -33,7 +32,7 @@ def simulate(host: Host, fault: Fault) -> Iterator[None]:
     import paddle
 
     patches = {**_stand_ins(), **_proxy_names(), **_memoised_proxy_test()}
-    patches.update({_place(name): _MISSING for name in fault.paddle_lacks if name != BUILTIN_DEEP_EP})
+    patches.update({_place(name): _MISSING for name in fault.paddle_lacks if name not in BUILTIN_MODULES})
     patches[paddle.version, "cuda"] = type(paddle.version.cuda)(CUDA_VERSION if host.capability else "False")
     attention = _builtin_attention(host)
     for owner in (sys.modules[_ATTENTION_MODULE], paddle.nn.functional):
@@ -41,8 +40,8 @@ def simulate(host: Host, fault: Fault) -> Iterator[None]:
 
     machine = importlib.import_module("opmatrix_fakes.machine")
     machine.trouble.update(fault.trouble)
-    if host.capability and BUILTIN_DEEP_EP not in fault.paddle_lacks:
-        sys.meta_path.insert(0, BuiltinDeepEpFinder(Path(str(machine.__file__)).parent / "ep" / "builtin.py"))
+    if host.capability:
+        sys.meta_path.insert(0, BuiltinFinder(Path(str(machine.__file__)).parent, fault.paddle_lacks))
 
     earlier, _current = _current, Answers(host, fault)
     try:
@@ -68,14 +67,6 @@ def _tensors_on_the_cpu() -> Iterator[None]:
         yield
     finally:
         framework._set_expected_place(place)
-
-
-class BuiltinDeepEpFinder:
-    def __init__(self, source: Path) -> None:
-        self._source = source
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return importlib.util.spec_from_file_location(name, self._source) if name == BUILTIN_DEEP_EP else None
 
 
 def _stand_ins() -> dict[tuple[Any, str], Any]:
