@@ -16,15 +16,34 @@ _FIXTURE = "opmatrix_cell"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("opmatrix").addoption(
-        "--opmatrix-cell-report", type=Path, metavar="FILE", help="where an installed cell reports to the matrix"
-    )
+    option = parser.getgroup("opmatrix").addoption
+    for name, purpose in (
+        ("cell", 'run the whole suite, marked or not, in this cell or in "all"'),
+        ("host", "run the whole suite on this simulated host; default: sm100"),
+        ("fault", 'run the whole suite with this fault, or with "none"'),
+    ):
+        option(f"--opmatrix-{name}", action="append", default=[], metavar=name.upper(), help=f"{purpose} (repeatable)")
+    option("--opmatrix-cell-report", type=Path, metavar="FILE", help="where an installed cell reports to the matrix")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    given = vars(early_config.known_args_namespace)
+    chosen = {f"{name}s": names for name in ("cell", "host", "fault") if (names := given.get(f"opmatrix_{name}"))}
+    if chosen:
+        from opmatrix.errors import UsageError
+        from opmatrix.matrix.inject import suite
+
+        try:
+            suite.start(early_config, args, chosen)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f'{_MARKER}(cells="all", hosts="sm100", faults=None, reload=()): run the test in each chosen opmatrix cell',
+        f'{_MARKER}(cells="all", hosts="sm100", faults=None, reload=(), stub=(), infer_stubs=False): '
+        "run the test in each chosen opmatrix cell",
     )
     report = config.getoption("opmatrix_cell_report")
     if report and not hasattr(config, "workerinput"):
@@ -40,7 +59,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     from opmatrix.matrix.selection import Selection
 
     try:
-        scenarios = Selection.from_markers(metafunc.definition.iter_markers(_MARKER)).scenarios()
+        scenarios = Selection.from_markers(
+            metafunc.definition.iter_markers(_MARKER), metafunc.definition.path.parent
+        ).scenarios()
     except UsageError as error:
         raise pytest.fail.Exception(f"{metafunc.definition.nodeid}: {error}", pytrace=False) from None
     if _FIXTURE not in metafunc.fixturenames:
@@ -65,5 +86,5 @@ def opmatrix_cell(request: pytest.FixtureRequest) -> Iterator[Scenario]:
 
     if not hasattr(request, "param"):
         pytest.fail("pytest cannot repeat this test for each cell. Use opmatrix.testing.inject in it.", pytrace=False)
-    with Selection.from_markers(request.node.iter_markers(_MARKER)).enter(request.param):
+    with Selection.from_markers(request.node.iter_markers(_MARKER), request.path.parent).enter(request.param):
         yield request.param

@@ -35,6 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--skip-init", "PACKAGE", "keep a package's path without running its __init__"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{purpose} (repeatable)")
+    parser.add_argument(
+        "--infer-stubs",
+        action=argparse.BooleanOptionalAction,
+        help="stand in for each missing module that would stop an import; default: in a folder",
+    )
     parser.add_argument("--all", action="store_true", default=None, help="every fault in every cell on every host")
     parser.add_argument("--timeout", type=seconds, metavar="S", help=f"for each scenario; default {DEFAULT_TIMEOUT:g}")
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from opmatrix.matrix.distributions import distribution_names, normalised, top_level_names
 from opmatrix.matrix.inject.kernels import BUILTIN_MODULES
+from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE, own_fleet
 
 
 def show_only(site: Path | None) -> None:
@@ -35,6 +36,8 @@ class _Filter:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         if name in BUILTIN_MODULES:
             return None
+        if name == OLD_ROOT and (own := own_fleet()):
+            path = [str(own.site / PACKAGE)]
         if self._site and name in top_level_names():
             if self.wrapped is not PathFinder:
                 return None

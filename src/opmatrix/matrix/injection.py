@@ -6,14 +6,17 @@ import importlib
 import importlib.util
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ContextDecorator, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from opmatrix.errors import UsageError
 from opmatrix.matrix import simulation
 from opmatrix.matrix.hiding import show_only
 from opmatrix.matrix.hosts import DEFAULT_HOST, HOSTS
+from opmatrix.matrix.inject import stubs
+from opmatrix.matrix.inject.own_fleet import project_folders, use_own_fleet
 from opmatrix.matrix.isolation import isolated
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.matrix.staging import stage
@@ -24,9 +27,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Injection(ContextDecorator):
     """A context manager, or a decorator for one function."""
 
-    def __init__(self, scenario: Scenario, reload: list[str]) -> None:
+    def __init__(self, scenario: Scenario, reload: list[str], stub: Sequence[str] = (), infer: bool = False) -> None:
         self._scenario = scenario
-        self._reload = reload
+        self._reload, self._stub, self._infer = reload, stub, infer
         self._entered: list[ExitStack] = []
 
     def __call__(self, function: Function) -> Function:
@@ -42,8 +45,10 @@ class Injection(ContextDecorator):
         fault = self._scenario.departure
         site = stage(self._scenario.distributions, fault.empty_folders)
         with ExitStack() as stack:
-            stack.enter_context(isolated(self._reload))
+            stack.enter_context(isolated([*self._reload, *self._stub]))
             show_only(site)
+            use_own_fleet(project_folders(), site)
+            stubs.install(self._stub, self._infer)
             stack.enter_context(simulation.simulate(HOSTS[self._scenario.host], fault))
             self._entered.append(stack.pop_all())
         return self._scenario
@@ -53,28 +58,47 @@ class Injection(ContextDecorator):
 
 
 def inject(
-    cell: str, host: str = DEFAULT_HOST, fault: str | None = None, reload: str | Iterable[str] = ()
+    cell: str,
+    host: str = DEFAULT_HOST,
+    fault: str | None = None,
+    reload: str | Iterable[str] = (),
+    *,
+    stub: str | Iterable[str] = (),
+    infer_stubs: bool = False,
 ) -> Injection:
     """Inside the block, the cell's fakes are all that is installed and Paddle answers as `host`.
 
-    Packages named in `reload` are imported afresh inside, and put back after. The whole process is affected,
+    Packages named in `reload` are imported afresh inside, and put back after. Those in `stub` are stood in for,
+    and with `infer_stubs` so is any other whose absence would stop an import. The whole process is affected,
     so other threads must not import meanwhile.
     """
-    return Injection(Scenario.named(cell, host, fault), _package_prefixes(reload))
+    return Injection(
+        Scenario.named(cell, host, fault), _package_prefixes(reload), stubs.checked("stub", stub), infer_stubs
+    )
 
 
 @contextmanager
-def installed(host: str = DEFAULT_HOST, fault: str | None = None, reload: str | Iterable[str] = ()) -> Iterator[None]:
+def installed(
+    host: str = DEFAULT_HOST,
+    fault: str | None = None,
+    reload: str | Iterable[str] = (),
+    *,
+    stub: str | Iterable[str] = (),
+    infer_stubs: bool = False,
+) -> Iterator[None]:
     """As `inject`, but over the fakes that are really installed in this environment."""
     scenario = Scenario.named("neither", host, fault)
     if scenario.departure.changes_the_install:
         raise UsageError(f"The fault {scenario.fault} changes what is installed. Use inject() for it.")
-    if importlib.util.find_spec("opmatrix_fakes") is None:
+    runtime = importlib.util.find_spec("opmatrix_fakes")
+    if runtime is None:
         raise UsageError("No fakes are installed in this environment. Run under `nox -s matrix`, or use inject().")
-    prefixes = _package_prefixes(reload)
+    prefixes, stubbed = _package_prefixes(reload), stubs.checked("stub", stub)
     import_paddle()
-    with isolated(prefixes):
+    with isolated([*prefixes, *stubbed]):
         show_only(None)
+        use_own_fleet(project_folders(), Path(str(runtime.origin)).parents[1])
+        stubs.install(stubbed, infer_stubs)
         with simulation.simulate(HOSTS[scenario.host], scenario.departure):
             yield
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from opmatrix.matrix.distributions import top_level_names
 from opmatrix.matrix.inject.kernels import BUILTIN_MODULES, BuiltinFinder
+from opmatrix.matrix.inject.own_fleet import OwnFleet
 from opmatrix.matrix.marks import is_fake, own_attributes
 
 _MISSING: Any = object()
@@ -94,7 +95,7 @@ def _tainted(fresh: Collection[str]) -> list[str]:
         module, package = sys.modules[name], name.partition(".")[0]
         if package in _NEVER_EVICTED or not isinstance(module, ModuleType) or _is_native(module):
             continue
-        if any(map(is_fake, list(own_attributes(module).values()))) or (
+        if any(map(is_fake, [module, *own_attributes(module).values()])) or (
             _is_project(module) and package not in native_packages
         ):
             tainted.append(name)
@@ -128,6 +129,6 @@ def _is_native(module: object) -> bool:
 
 
 def _belongs_to_a_cell(finder: object, providers: Collection[str]) -> bool:
-    """A provider's import blocker, real or fake, or an enclosing cell's built-in modules."""
+    """A provider's import blocker, real or fake, or an enclosing cell's own finders."""
     module = type(finder).__module__
-    return module.partition(".")[0] in providers or module == BuiltinFinder.__module__
+    return module.partition(".")[0] in providers or isinstance(finder, (BuiltinFinder, OwnFleet))

@@ -107,3 +107,84 @@ def test_a_marker_on_one_parameter_is_refused_and_leaves_the_others_alone(pytest
         def test_it(size): pass
     """)
     pytester.runpytest().assert_outcomes(errors=1, passed=1)
+
+
+APP = "import absent_compiler, paddle\nfrom paddlefleet_ops import deep_gemm\n"
+APP += "GPU = paddle.cuda.get_device_capability()"
+
+
+@pytest.mark.parametrize(
+    ("table", "argument"),
+    [
+        ('stub = ["absent_compiler"]', ""),
+        ("infer-stubs = true", ""),
+        ("", 'stub="absent_compiler"'),
+        ("", "infer_stubs=True"),
+    ],
+)
+def test_stubs_come_from_the_probes_table_or_the_marker_and_leave_with_the_cell(pytester, table, argument):
+    pytester.makepyprojecttoml(f"[tool.opmatrix]\n{table}")
+    pytester.makepyfile(
+        app=APP,
+        test_app=f"""
+        import pytest, sys
+        @pytest.mark.opmatrix(cells="new", {argument})
+        def test_inside(): import app
+        def test_outside():
+            assert "app" not in sys.modules
+            with pytest.raises(ModuleNotFoundError): import absent_compiler
+    """,
+    )
+    assert passed_ids(pytester.inline_run()) == ["new-sm100", ""]
+
+
+@pytest.fixture
+def unmarked_suite(pytester):
+    pytester.makepyprojecttoml('[tool.opmatrix]\nstub = ["absent_compiler"]')
+    pytester.makepyfile(
+        app=APP,
+        conftest="import app",
+        test_app="""
+        import unittest, app
+        def test_function(): print("GPU", app.GPU)
+        class TestClass(unittest.TestCase):
+            def test_method(self): assert app.deep_gemm.__opmatrix_fake__
+    """,
+    )
+
+
+@pytest.mark.usefixtures("unmarked_suite")
+def test_an_unmarked_suite_is_imported_and_run_in_each_chosen_cell(pytester):
+    hosts = ["--opmatrix-host=sm90", "--opmatrix-host=sm103"]
+    result = pytester.runpytest("-s", "--opmatrix-cell=old", "--opmatrix-cell=new", *hosts)
+    assert result.ret != 0
+    result.stdout.fnmatch_lines(
+        [
+            "*No module named 'paddlefleet_ops'",
+            "*GPU (9, 0)",
+            "*2 passed*",
+            "*GPU (10, 3)",
+            "*2 passed*",
+            "FAILED in old-sm90, old-sm103, of 4 scenarios, on fakes",
+        ]
+    )
+
+
+@pytest.mark.usefixtures("unmarked_suite")
+def test_xdists_workers_enter_the_cell_too(pytester):
+    result = pytester.runpytest_subprocess("-n1", "--opmatrix-cell=new")
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["*2 passed*", "PASSED in 1 scenario, on fakes"])
+
+
+def test_a_suite_that_skips_everything_in_a_cell_does_not_pass(pytester):
+    pytester.makepyfile("import pytest\ndef test_it(): pytest.importorskip('paddlefleet_ops')")
+    result = pytester.runpytest("--opmatrix-cell=new", "--opmatrix-cell=neither")
+    assert result.ret != 0
+    result.stdout.fnmatch_lines(["FAILED in neither-sm100, of 2 scenarios*"])
+
+
+def test_a_wrong_cell_for_the_suite_is_a_usage_error(pytester):
+    result = pytester.runpytest("--opmatrix-cell=nwe")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*Did you mean 'new'*"])

@@ -33,6 +33,7 @@ class Options:
     stub: list[str] = field(default_factory=list)
     skip_init: list[str] = field(default_factory=list)
     timeout: float | None = None
+    infer_stubs: bool | None = None
 
     def then(self, closer: Options) -> Options:
         """`closer` adds to env, stub and skip-init, and replaces the rest."""
@@ -102,7 +103,7 @@ def _options(table: dict[str, Any], extra_keys: list[str]) -> Options:
 def _value(key: str, value: Any) -> Any:
     if key == "operator":
         return choose(key, value, LOADABLE)
-    if key == "all":
+    if key in ("all", "infer-stubs"):
         return _typed(value, bool, key, "true or false")
     if key == "timeout":
         if type(value) not in (int, float) or not 0 < value < math.inf:

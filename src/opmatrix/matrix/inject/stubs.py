@@ -1,0 +1,103 @@
+"""Stand in for a project's unrelated dependencies: those that it names, and those that are missing."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Sequence
+from importlib.machinery import ModuleSpec
+from itertools import takewhile
+from types import FrameType
+from typing import Any
+
+from opmatrix.errors import UsageError
+from opmatrix.matrix.distributions import top_level_names
+from opmatrix.matrix.inject import source
+from opmatrix.matrix.inject.own_fleet import is_python_half
+
+_IMPORT_MACHINERY = re.compile(r"importlib(\._\w+)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.watch")
+
+
+def is_unrelated(module: str) -> bool:
+    """Whether the module has nothing to do with the cell."""
+    return is_python_half(module) or module.partition(".")[0] not in {"paddle", "opmatrix", *top_level_names()}
+
+
+def checked(option: str, names: str | Iterable[str]) -> list[str]:
+    listed = [names] if isinstance(names, str) else list(names)
+    for name in listed:
+        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+            raise UsageError(f"{option} takes one dotted module name, such as myapp.ops, not {name!r}.")
+        if not is_unrelated(name):
+            raise UsageError(f"{option} {name}: that belongs to the cell. Choose with --cell and --fault.")
+    return listed
+
+
+def runtime() -> Any:
+    """The stand-ins themselves belong to the cell's fakes, and leave with them."""
+    return importlib.import_module("opmatrix_fakes.stand_ins")
+
+
+def install(names: Sequence[str], infer: bool, needed: Sequence[str] = ()) -> list[str]:
+    """Returns a list that grows by each inferred stub. The caller restores sys.meta_path."""
+    if names:
+        sys.meta_path.insert(0, NamedStubs(names))
+    if not infer:
+        return []
+    sys.meta_path.append(inferred := InferredStubs(needed))
+    return inferred.names
+
+
+class NamedStubs:
+    """Goes first on sys.meta_path, since a named module is replaced even if it is installed."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._prefixes = tuple(f"{name}." for name in names)
+        self._loader = runtime().Loader(may_guess=False)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return self._loader.spec(name) if f"{name}.".startswith(self._prefixes) else None
+
+
+class InferredStubs:
+    """Goes last on sys.meta_path, and serves an import that nobody else can serve and that nobody guards.
+
+    `needed` names modules whose absence is known to stop the import, although they look guarded.
+    """
+
+    def __init__(self, needed: Sequence[str] = ()) -> None:
+        self.names: list[str] = []
+        self._needed = needed
+        self._loader = runtime().Loader(may_guess=True)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not any(name.startswith(f"{stubbed}.") for stubbed in self.names):
+            if not (name in self._needed or (is_dependency(name) and _would_stop(sys._getframe(1)))):
+                return None
+            self.names.append(name)
+        spec: ModuleSpec = self._loader.spec(name)
+        return spec
+
+
+def is_dependency(missing: str) -> bool:
+    """A missing part of a package that is there is a mistake or an unbuilt extension, which the user must judge."""
+    parent = missing.rpartition(".")[0]
+    # Distributions share a namespace package, such as google or nvidia.
+    shared = any("site-packages" in folder for folder in getattr(sys.modules.get(parent), "__path__", ()))
+    is_part = parent and not (shared and getattr(sys.modules[parent], "__file__", None) is None)
+    return is_unrelated(missing) and not is_part and missing not in sys.stdlib_module_names
+
+
+def _would_stop(asker: FrameType) -> bool:
+    # Not importlib.util.find_spec, which is how code asks for an optional module.
+    if asker.f_back is None or asker.f_back.f_code.co_name != "_find_and_load_unlocked":
+        return False
+    stack = [(str(frame.f_globals.get("__name__")), frame) for frame, _ in traceback.walk_stack(asker)]
+    callers = (entry for entry in stack if not _IMPORT_MACHINERY.fullmatch(entry[0]))
+    users = list(takewhile(lambda entry: is_unrelated(entry[0]) and not entry[0].startswith("_pytest"), callers))
+    if not users or users[0][0].partition(".")[0] in sys.stdlib_module_names:
+        return False
+    places = [(frame.f_code.co_filename, frame.f_lineno) for _, frame in users]
+    return not any(source.handler_for(ModuleNotFoundError, *place) for place in places)
