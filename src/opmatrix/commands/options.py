@@ -36,7 +36,7 @@ def write_record(record: Record, arguments: argparse.Namespace) -> None:
     if arguments.json:
         files.write_json(record, arguments.json)
     if arguments.markdown:
-        files.write_markdown(record, arguments.markdown)
+        files.write_markdown(record, arguments.markdown, getattr(arguments, "markdown_page", None))
 
 
 def would_replace(output: Path | None, other: Path | None) -> bool:

@@ -38,8 +38,9 @@ def write_json(record: Record, path: str | Path) -> None:
     _write(Path(path), json.dumps(_strict(document), indent=2, allow_nan=False) + "\n")
 
 
-def write_markdown(record: Record, path: str | Path) -> None:
-    _write(Path(path), markdown.render(redact_record(record)))
+def write_markdown(record: Record, path: str | Path, page: str | None = None) -> None:
+    """`page` is a command's own account of the record, with its credentials already taken out."""
+    _write(Path(path), page or markdown.render(redact_record(record)))
 
 
 def read_json(path: str | Path) -> Record:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from opmatrix.report.model import Record
 from opmatrix.report.text import flatten, one_line, plain
@@ -15,36 +15,47 @@ _FIRST = {"failed": 0, "not run": 1, "passed": 2}
 
 
 def render(record: Record) -> str:
-    lines = [f"# {_code(f'opmatrix {record.command}')}", "", f"**{verdict(record)}**", ""]
+    lines = [f"# {code(f'opmatrix {record.command}')}", "", f"**{verdict(record)}**", ""]
     if facts := list(flatten(record.context)):
-        lines += ["| Context | Value |", "|---|---|", *(_row(_code(key), _code(value)) for key, value in facts), ""]
+        lines += ["| Context | Value |", "|---|---|", *(_row(code(key), code(value)) for key, value in facts), ""]
     if record.results:
         lines += ["| Status | Name | Backend | Summary |", "|---|---|---|---|"]
         for result in sorted(record.results, key=lambda result: _FIRST[result.status]):
             status = "**failed**" if result.status == "failed" else result.status
-            lines.append(_row(status, _code(result.name), result.backend, _code(result.summary)))
+            lines.append(_row(status, code(result.name), result.backend, code(result.summary)))
         lines.append("")
     return "\n".join([*lines, *_details(record)])
 
 
 def _details(record: Record) -> Iterator[str]:
     explained = [result for result in record.results if result.detail and result.status != "passed"]
-    spent = 0
-    for position, result in enumerate(explained):
+    return within_budget(f"## {code(result.name)}\n\n{fenced(plain(result.detail))}" for result in explained)
+
+
+def within_budget(blocks: Iterable[str]) -> Iterator[str]:
+    waiting, spent = list(blocks), 0
+    for position, block in enumerate(waiting):
         if spent > _DETAILS_BUDGET:
-            yield f"The details of {len(explained) - position} more results are in the JSON record only.\n"
+            yield f"The details of {len(waiting) - position} more results are in the JSON record only.\n"
             return
-        detail = plain(result.detail)
-        spent += len(detail)
-        fence = _fence(detail, at_least=3)
-        yield from (f"## {_code(result.name)}", "", f"{fence}text", detail, fence, "")
+        spent += len(block)
+        yield block
+
+
+def fenced(text: str) -> str:
+    fence = _fence(text, at_least=3)
+    return f"{fence}text\n{text}\n{fence}\n"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    return [_row(*headings), "|---" * len(headings) + "|", *(_row(*map(code, row)) for row in rows), ""]
 
 
 def _row(*cells: str) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
-def _code(text: str) -> str:
+def code(text: str) -> str:
     """A code span: the one place where neither markup nor HTML nor a bare link or mention means anything."""
     line = one_line(text)
     if not line:

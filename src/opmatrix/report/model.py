@@ -34,5 +34,5 @@ class Record:
 
     @property
     def ok(self) -> bool:
-        """Green means it ran: a record in which nothing passed is not ok."""
-        return self.count("passed") > 0 and self.count("failed") == 0
+        """Green means it ran: a record in which nothing passed is not ok, nor one that says it is incomplete."""
+        return self.count("passed") > 0 and self.count("failed") == 0 and not self.context.get("incomplete")

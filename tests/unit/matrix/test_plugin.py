@@ -158,9 +158,9 @@ def test_an_unmarked_suite_is_imported_and_run_in_each_chosen_cell(pytester):
     hosts = ["--opmatrix-host=sm90", "--opmatrix-host=sm103"]
     result = pytester.runpytest("-s", "--opmatrix-cell=old", "--opmatrix-cell=new", *hosts)
     assert result.ret != 0
+    result.stderr.fnmatch_lines(["*No module named 'paddlefleet_ops'"])
     result.stdout.fnmatch_lines(
         [
-            "*No module named 'paddlefleet_ops'",
             "*GPU (9, 0)",
             "*2 passed*",
             "*GPU (10, 3)",

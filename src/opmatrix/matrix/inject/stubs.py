@@ -16,8 +16,10 @@ from opmatrix.errors import UsageError
 from opmatrix.matrix.distributions import top_level_names
 from opmatrix.matrix.inject import source
 from opmatrix.matrix.inject.own_fleet import is_python_half
+from opmatrix.matrix.marks import MARK, own_attributes
 
-_IMPORT_MACHINERY = re.compile(r"importlib(\._\w+)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.watch")
+_BUILT = re.compile(r"_?version|_C|\w+_(ops|cpp|cuda|ext|pb2)")
+_IMPORT_MACHINERY = re.compile(r"importlib(\._\w+)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.(watch|sharing)")
 
 
 def is_unrelated(module: str) -> bool:
@@ -82,12 +84,14 @@ class InferredStubs:
 
 
 def is_dependency(missing: str) -> bool:
-    """A missing part of a package that is there is a mistake or an unbuilt extension, which the user must judge."""
-    parent = missing.rpartition(".")[0]
-    # Distributions share a namespace package, such as google or nvidia.
-    shared = any("site-packages" in folder for folder in getattr(sys.modules.get(parent), "__path__", ()))
-    is_part = parent and not (shared and getattr(sys.modules[parent], "__file__", None) is None)
-    return is_unrelated(missing) and not is_part and missing not in sys.stdlib_module_names
+    """A missing part of a package that is there is a mistake, unless a build or another distribution brings it."""
+    parent, _, last = missing.rpartition(".")
+    if not is_unrelated(missing) or missing.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    package = own_attributes(sys.modules.get(parent))
+    shared = not package.get("__file__") and any("site-packages" in folder for folder in package.get("__path__", ()))
+    # The fake paddlefleet has already said which of its names are absent.
+    return not parent or shared or (_BUILT.fullmatch(last) is not None and MARK not in package)
 
 
 def _would_stop(asker: FrameType) -> bool:

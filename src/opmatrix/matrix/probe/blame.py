@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import ast
-import contextlib
+import re
 import sys
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
 from opmatrix.matrix.distributions import top_level_names
+from opmatrix.matrix.inject import source
+from opmatrix.matrix.inject.own_fleet import is_python_half
 from opmatrix.matrix.marks import MARK
 from opmatrix.matrix.probe.target import Target
 
 _CATCH_ALL = ("BaseException", "KeyboardInterrupt")
+_TELLING = ("raise", "exception", "exc_info", "traceback", "format_exc", "print_exc")
 
 
 class Place(NamedTuple):
@@ -68,16 +70,27 @@ def caught_at(error: BaseException) -> Place | None:
     place = next(iter(_users_places(traceback.walk_tb(error.__traceback__))), None)
     if place is None:
         return None
-    handlers = []
-    with contextlib.suppress(OSError, SyntaxError):
-        handlers = [
-            handler.lineno
-            for node in ast.walk(ast.parse(Path(place.file).read_bytes()))
-            if isinstance(node, ast.Try) and node.lineno <= place.line <= (node.body[-1].end_lineno or 0)
-            for handler in node.handlers
-            if handler.type is None or any(name in ast.unparse(handler.type) for name in _CATCH_ALL)
-        ]
+    guards = (guard for guard in source.guards(*place) if isinstance(guard, ast.Try))
+    handlers = [
+        handler.lineno
+        for guard in guards
+        for handler in guard.handlers
+        if handler.type is None or any(name in ast.unparse(handler.type) for name in _CATCH_ALL)
+    ]
     return Place(place.file, min(handlers, default=place.line))
+
+
+def dropped_at(error: BaseException) -> Place | None:
+    """The block of the user's that caught the error, if it neither raises nor looks at what it caught."""
+    frame, line = next(traceback.walk_tb(error.__traceback__))
+    block = source.handler_for(type(error), frame.f_code.co_filename, line) if _is_users(frame) else None
+    if block is None:
+        return None
+    if isinstance(block, ast.ExceptHandler):
+        words = set(re.findall(r"\w+", "\n".join(map(ast.unparse, block.body))))
+        if words & {block.name, *_TELLING}:
+            return None
+    return Place(frame.f_code.co_filename, block.lineno)
 
 
 def _users_places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
@@ -91,7 +104,8 @@ def _is_users(frame: FrameType) -> bool:
 
 def _is_providers(frame: FrameType) -> bool:
     # By name too: a fake's own imports run before the line that marks it.
-    return MARK in frame.f_globals or _package(frame) in top_level_names()
+    by_name = _package(frame) in top_level_names() and not is_python_half(str(frame.f_globals.get("__name__")))
+    return MARK in frame.f_globals or by_name
 
 
 def _package(frame: FrameType) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import traceback
 from collections.abc import Iterable
 
 from opmatrix.errors import chain, headline
@@ -20,6 +22,16 @@ def shown(error: BaseException) -> list[BaseException]:
             if isinstance(behind, BaseException) and behind not in links:
                 links.append(behind)
     return links
+
+
+def innermost(error: BaseException) -> BaseException:
+    """What the error rewords. One that merely happened inside an except clause rewords nothing."""
+    links = chain(error)
+    for link in links[:-1]:
+        frames = traceback.extract_tb(link.__traceback__)
+        if link.__cause__ is None and not (frames and re.search(r"\braise\b", frames[-1].line or "")):
+            return link
+    return links[-1]
 
 
 def hidden_cause(error: BaseException, import_errors: Iterable[BaseException]) -> str | None:

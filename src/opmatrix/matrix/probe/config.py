@@ -18,6 +18,7 @@ from opmatrix.matrix.probe.plan import NO_FAULT
 from opmatrix.matrix.probe.rules import KINDS
 
 _NAMES = {"finding": KINDS, "operator": LOADABLE, "cell": CELLS, "host": HOSTS, "fault": [NO_FAULT, *FAULTS]}
+_PLACE = {"file": (str, "a path in quotes"), "function": (str, "a name in quotes"), "line": (int, "a whole number")}
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Options:
     skip_init: list[str] = field(default_factory=list)
     timeout: float | None = None
     infer_stubs: bool | None = None
+    strict: bool | None = None
 
     def then(self, closer: Options) -> Options:
         """`closer` adds to env, stub and skip-init, and replaces the rest."""
@@ -56,6 +58,9 @@ class Config:
     folder: Path
     options: Options = field(default_factory=Options)
     entries: list[Entry] = field(default_factory=list)
+    # For every target.
+    accept: list[Acceptance] = field(default_factory=list)
+    file: Path | None = None
 
 
 def find_config(start: Path) -> Config:
@@ -69,8 +74,9 @@ def find_config(start: Path) -> Config:
             return Config(start)
         table = dict(_typed(tools["opmatrix"], dict, "tool.opmatrix", "a table"))
         targets = _listed(table.pop("targets", []))
-        options = _options(table, extra_keys=["targets"])
-        return Config(path.parent, options, [_entry(target, options) for target in targets])
+        accept = [_acceptance(entry, path.parent) for entry in _listed(table.pop("accept", []))]
+        options = _options(table, extra_keys=["targets", "accept"])
+        return Config(path.parent, options, [_entry(target, options, path.parent) for target in targets], accept, path)
     except UsageError as error:
         raise UsageError(f"{path}, [tool.opmatrix]: {error}") from None
     except UnicodeDecodeError:
@@ -79,12 +85,12 @@ def find_config(start: Path) -> Config:
         raise UsageError(f"Cannot read {path}: {error}. Repair the file and run again.") from None
 
 
-def _entry(written: object, shared: Options) -> Entry:
+def _entry(written: object, shared: Options, folder: Path) -> Entry:
     table = (
         {"target": written} if isinstance(written, str) else dict(_typed(written, dict, "targets", "text or tables"))
     )
     spec = table.pop("target", None)
-    accept = [_acceptance(entry) for entry in _listed(table.pop("accept", []))]
+    accept = [_acceptance(entry, folder) for entry in _listed(table.pop("accept", []))]
     options = shared.then(_options(table, extra_keys=["target", "accept"]))
     return Entry(_typed(spec, str, "target", 'text such as "myapp.moe:load"'), options, accept)
 
@@ -103,7 +109,7 @@ def _options(table: dict[str, Any], extra_keys: list[str]) -> Options:
 def _value(key: str, value: Any) -> Any:
     if key == "operator":
         return choose(key, value, LOADABLE)
-    if key in ("all", "infer-stubs"):
+    if key in ("all", "infer-stubs", "strict"):
         return _typed(value, bool, key, "true or false")
     if key == "timeout":
         if type(value) not in (int, float) or not 0 < value < math.inf:
@@ -120,13 +126,15 @@ def _value(key: str, value: Any) -> Any:
     return [choose(key, name, _NAMES[key]) for name in names] if key in _NAMES else names
 
 
-def _acceptance(written: object) -> Acceptance:
+def _acceptance(written: object, folder: Path) -> Acceptance:
     table = _typed(written, dict, "accept", "a list of tables, each with finding and reason")
-    values = {choose("key in accept:", key, ["reason", *_NAMES]): value for key, value in table.items()}
+    values = {choose("key in accept:", key, ["reason", *_NAMES, *_PLACE]): value for key, value in table.items()}
     reason = values.pop("reason", None)
     if "finding" not in values or not isinstance(reason, str) or not reason.strip():
         raise UsageError(f"Each accept entry needs a finding and a reason, and {table!r} lacks one.")
-    return Acceptance(reason=reason, **{key: choose(key, value, _NAMES[key]) for key, value in values.items()})
+    place = {key: _typed(values.pop(key), kind, key, words) for key, (kind, words) in _PLACE.items() if key in values}
+    names: dict[str, Any] = {key: choose(key, value, _NAMES[key]) for key, value in values.items()}
+    return Acceptance(reason=reason, folder=folder, **names, **place)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -7,8 +7,9 @@ from types import ModuleType
 
 from opmatrix.errors import chain, headline
 from opmatrix.loader import Unavailable
-from opmatrix.matrix.distributions import top_level_names
-from opmatrix.matrix.probe import blame
+from opmatrix.matrix.inject import stubs
+from opmatrix.matrix.inject.own_fleet import is_python_half, own_fleet
+from opmatrix.matrix.probe import blame, causes
 from opmatrix.matrix.probe.target import Target
 from opmatrix.report.text import one_line
 
@@ -36,17 +37,20 @@ def failing_import(error: BaseException, target: Target) -> str | None:
         return None
     # The innermost: a module that only rewords the failure may hold the GPU query, and is better left unstubbed.
     named = (link.name for link in reversed(chain(error)) if isinstance(link, ImportError))
-    name = next(filter(None, named), None) or blame.being_imported(error)
+    name = next(filter(None, named), None) or blame.being_imported(causes.innermost(error))
     if not name or name == target.module or not _is_unrelated(name, error):
         return None
+    cause = causes.innermost(error)
     return (
-        f"The target gets no operator, because the import of {name} fails at {_where(error)} "
-        f"({one_line(headline(error))}). Repair that, or add {_remedies(name, error, target)}"
+        f"The target gets no operator, because the import of {name} fails at {_where(cause)} "
+        f"({one_line(headline(cause))}). Repair that, or add {_remedies(name, error, target)}"
     )
 
 
 def _is_unrelated(name: str, error: BaseException) -> bool:
-    return name.partition(".")[0] not in {"paddle", *top_level_names()} and not blame.raised_by_provider(error)
+    # Outside PaddleFleet's checkout, a missing name of its Python half is the cell's answer.
+    ours = is_python_half(name) and own_fleet() is None
+    return stubs.is_unrelated(name) and not ours and not blame.raised_by_provider(error)
 
 
 def _where(error: BaseException) -> str:

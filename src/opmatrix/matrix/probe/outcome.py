@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,7 @@ class Outcome:
     available: dict[str, str | None] = field(default_factory=dict)
     returned: dict[str, str] = field(default_factory=dict)
     held: dict[str, str] = field(default_factory=dict)
-    # The target's imports of providers, in order, each with "module", "stack" and "error".
+    # The target's imports of providers, in order, each with "module", "stack", "error" and "dropped_at".
     imports: list[dict[str, Any]] = field(default_factory=list)
     defined_at: Where | None = None
     # Why the name after the colon could not be used here.
@@ -23,6 +24,9 @@ class Outcome:
 
     raised: str | None = None
     raised_at: Where | None = None
+    # The innermost error behind it, if that is another, with its file and line.
+    cause: str | None = None
+    cause_at: Where | None = None
     raised_import_error: bool = False
     raised_by_provider: bool = False
     hidden_cause: str | None = None
@@ -31,11 +35,30 @@ class Outcome:
     handlers_removed_at: Where | None = None
     proxy_left_global_at: Where | None = None
 
+    # What the fakes were asked for and do not model.
+    limit: str | None = None
+    limit_at: Where | None = None
+    # The inferred stubs, what they were asked, and a dependency that stopped the target all the same.
+    stood_in: list[str] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)
+    missing: str | None = None
+
     wrong_call: str | None = None
     # A wrong call only if the target never gets an operator: a module of its own may refuse this host on purpose.
     obstacle: str | None = None
     died: str | None = None
     output: str = ""
 
+    @property
+    def root_cause(self) -> str:
+        """What was raised in the first place, and where."""
+        place = self.cause_at or self.raised_at
+        return f"{self.cause or self.raised}" + (f" (at {shown_path(place[0])}:{place[1]})" if place else "")
+
     def winner(self, operator: str) -> str | None:
         return self.returned.get(operator) or self.held.get(operator)
+
+
+def shown_path(file: str) -> str:
+    relative = os.path.relpath(file)
+    return file if relative.startswith("..") else relative

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, ROOT
 from opmatrix.matrix.faults import NEW_PROXY_NAMES, OLD_PROXY_NAMES
-from opmatrix.matrix.probe.outcome import Outcome, Where
+from opmatrix.matrix.probe.outcome import Outcome, Where, shown_path
 from opmatrix.matrix.scenarios import Scenario
 
-KINDS = ("missed", "escaped", "hidden-cause", "swallowed-interrupt", "logging-handlers", "global-proxy", "died")
+# Each in the order of the report, worst first.
+ERRORS = ("died", "escaped", "missed", "hidden-cause", "swallowed-interrupt", "logging-handlers", "global-proxy")
+WARNINGS = ("dropped-cause", "retired-builtin", "broad-accept")
+# What was not tested. These say nothing against the user's code.
+GAPS = ("cannot-run", "not-modelled", "not-reached")
+KINDS = (*ERRORS, *WARNINGS, *GAPS)
 _OR_LOAD = "Or call opmatrix.load."
 
 
@@ -24,6 +28,8 @@ class Finding:
     message: str
     fix: str
     operator: str | None = None
+    # The error behind it, where the message does not quote it.
+    cause: str | None = None
 
 
 def judged_operators(outcomes: Mapping[Scenario, Outcome], named: str | None) -> list[str]:
@@ -57,17 +63,21 @@ class Judge:
     def findings(self, scenario: Scenario) -> Iterator[Finding]:
         outcome = self._outcomes[scenario]
         if outcome.died:
-            yield _finding(
+            yield finding_at(
                 "died",
                 self._outcomes[Scenario("neither", scenario.host)].defined_at,
                 f"The process {outcome.died}.",
                 "No handler can catch this. Try the import in a child process first, as `opmatrix doctor` does.",
             )
+        elif outcome.limit:
+            advice = "This is a limit of opmatrix, not a fault in your code. An accept entry lets the run pass."
+            yield finding_at("not-modelled", outcome.limit_at, outcome.limit, advice)
         elif outcome.swallowed_at:
             yield swallowed(outcome)
         elif not outcome.interrupted:
             for operator in self._operators:
                 yield from self._missed(scenario, outcome, operator)
+                yield from self._lost_to_the_fault(scenario, outcome, operator)
             yield from self._escaped(scenario, outcome)
             yield from _hidden_cause(outcome)
             yield from _side_effects(outcome)
@@ -83,13 +93,43 @@ class Judge:
         failed = [entry for entry in outcome.imports if entry["error"]]
         stack = next((entry["stack"] for entry in reversed(failed or outcome.imports) if entry["stack"]), None)
         got_words = "only Paddle's built-in" if got else "none"
-        yield _finding(
+        yield finding_at(
             "missed",
-            (stack[0] if stack else None) or outcome.raised_at or outcome.defined_at,
+            (stack[0] if stack else None) or outcome.cause_at or outcome.raised_at or outcome.defined_at,
             f"The {provider} provider has a working {operator}, and the target got {got_words}.",
-            f"{_how_to_reach(provider, scenario, outcome)} {_OR_LOAD}",
+            f"{_how_to_reach(provider, scenario, outcome, provider in self._providers_taken(operator))} {_OR_LOAD}",
             operator,
+            outcome.root_cause if outcome.raised else None,
         )
+
+    def _lost_to_the_fault(self, scenario: Scenario, outcome: Outcome, operator: str) -> Iterator[Finding]:
+        """The warnings: the target has the operator without the fault, and lacks it now."""
+        healthy, fault = self._outcomes[Scenario(scenario.cell, scenario.host)], scenario.departure
+        had, got = healthy.winner(operator), outcome.winner(operator)
+        if had is None or got == had or got not in (None, "paddle"):
+            return
+        usual = [entry["error"] for entry in healthy.imports]
+        failed = [entry for entry in outcome.imports if entry["error"] and entry["error"] not in usual]
+        if had == "paddle" and outcome.available[operator] and OPERATORS[operator].builtin in fault.paddle_lacks:
+            yield finding_at(
+                "retired-builtin",
+                next(
+                    (entry["stack"][0] for entry in failed if entry["stack"]), outcome.raised_at or outcome.defined_at
+                ),
+                f"The target needs Paddle's built-in {operator}, which later versions of Paddle have retired.",
+                f"Go on to PaddleFleet's {operator} where Paddle has none. Its names and arguments may differ.",
+                operator,
+            )
+        elif fault.trouble and not outcome.raised:
+            for entry in [entry for entry in failed if entry["dropped_at"]][:1]:
+                yield finding_at(
+                    "dropped-cause",
+                    entry["dropped_at"],
+                    "An installed provider is broken, and its error is dropped in silence.",
+                    "Log the exception here, or keep it for the error that the first use will raise.",
+                    operator,
+                    entry["error"],
+                )
 
     def _providers_taken(self, operator: str, host: str | None = None) -> set[str]:
         return {provider for on, name, provider in self._taken if name == operator and host in (None, on)}
@@ -138,14 +178,16 @@ class Judge:
                 and outcome.raised.startswith(("AttributeError", "TypeError"))
             ):
                 fix = f"Use whichever of {NEW_PROXY_NAMES[0]} and {OLD_PROXY_NAMES[0]} is callable. {_OR_LOAD}"
-            yield _finding("escaped", where, f"The target itself raised {outcome.raised}", fix)
+            yield finding_at("escaped", where, f"The target itself raised {outcome.raised}", fix)
             return
         another_works = any(outcome.available[operator] for operator in self._operators)
         copes = self._outcomes[Scenario("neither", scenario.host)].raised is None
         if another_works or copes:
             though = "another provider works" if another_works else "the target copes when nothing is installed"
             fix = f"Catch Exception here, not only ImportError, keep it, and go on to the next provider. {_OR_LOAD}"
-            yield _finding("escaped", where, f"A provider's exception escaped, although {though}.", fix)
+            yield finding_at(
+                "escaped", where, f"A provider's exception escaped, although {though}.", fix, None, outcome.raised
+            )
 
 
 def _tries(outcome: Outcome, operator: str) -> list[dict[str, Any]]:
@@ -165,29 +207,30 @@ def _tried_in_vain(outcomes: Mapping[Scenario, Outcome]) -> set[str]:
 
 def swallowed(outcome: Outcome) -> Finding:
     message = "Ctrl-C during the import of a provider is swallowed."
-    return _finding("swallowed-interrupt", outcome.swallowed_at, message, "Write `except Exception:`.")
+    return finding_at("swallowed-interrupt", outcome.swallowed_at, message, "Write `except Exception:`.")
 
 
 def _hidden_cause(outcome: Outcome) -> Iterator[Finding]:
     if outcome.hidden_cause:
-        yield _finding(
+        yield finding_at(
             "hidden-cause",
             outcome.raised_at or outcome.defined_at,
             f"The error hides why an installed provider failed. It says only {outcome.raised}",
             "Keep each provider's exception, and quote them all in the last one or raise it `from` the cause.",
+            cause=outcome.hidden_cause,
         )
 
 
 def _side_effects(outcome: Outcome) -> Iterator[Finding]:
     if outcome.handlers_removed_at:
-        yield _finding(
+        yield finding_at(
             "logging-handlers",
             outcome.handlers_removed_at,
             "The application's root logging handlers are removed.",
             "Note the handlers before the import, and remove only those that it added.",
         )
     if outcome.proxy_left_global_at:
-        yield _finding(
+        yield finding_at(
             "global-proxy",
             outcome.proxy_left_global_at,
             "The torch proxy is left on without a scope, so every later `import torch` gets Paddle.",
@@ -195,16 +238,25 @@ def _side_effects(outcome: Outcome) -> Iterator[Finding]:
         )
 
 
-def _how_to_reach(provider: str, scenario: Scenario, outcome: Outcome) -> str:
+def _how_to_reach(provider: str, scenario: Scenario, outcome: Outcome, is_tried: bool) -> str:
+    """`is_tried` says whether the target takes this provider in another cell."""
     if provider not in FLEET_ROOTS:
         return f"Go on to the {provider} provider after any Exception, with the torch proxy on for it."
     root = FLEET_ROOTS[provider][0 if scenario.fault == "transitional-layout" else -1]
     if any(entry["module"].startswith(root) for entry in outcome.imports):
         return f"Check the path under {root}, and keep what it gives whatever else failed."
+    worked = {entry["module"] for entry in outcome.imports if not entry["error"]}
+    for other, roots in FLEET_ROOTS.items():
+        if other != provider and is_tried and any(module.startswith(roots) for module in worked):
+            return (
+                f"The {other} API shadows the {provider}: {roots[-1]} imports, so {root} is never tried. "
+                "Go on to it also when the first API imports but lacks the operator."
+            )
     return f"Try {root} too, whenever the providers before it do not give the operator."
 
 
-def _finding(kind: str, where: Where | None, message: str, fix: str, operator: str | None = None) -> Finding:
+def finding_at(
+    kind: str, where: Where | None, message: str, fix: str, operator: str | None = None, cause: str | None = None
+) -> Finding:
     file, line = where or ("the target", 1)
-    relative = os.path.relpath(file)
-    return Finding(kind, file if relative.startswith("..") else relative, line, message, fix, operator)
+    return Finding(kind, shown_path(file), line, message, fix, operator, cause)

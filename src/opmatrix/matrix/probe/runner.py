@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from opmatrix import process
 from opmatrix.errors import UsageError
 from opmatrix.matrix import injection
-from opmatrix.matrix.probe.acceptance import Acceptance
+from opmatrix.matrix.inject import source
 from opmatrix.matrix.probe.outcome import Outcome
 from opmatrix.matrix.probe.plan import with_baselines
-from opmatrix.matrix.probe.rules import Finding, Judge, judged_operators, swallowed
+from opmatrix.matrix.probe.rules import Finding, Judge, finding_at, judged_operators, swallowed
 from opmatrix.matrix.probe.target import Target
 from opmatrix.matrix.probe.trial import run_trial
 from opmatrix.matrix.scenarios import Scenario
 
 # A scenario, and the import at which to press Ctrl-C.
 Job = tuple[Scenario, int | None]
+Runner = Callable[[Target, Sequence[Job]], list[Outcome]]
 
 _EVERYTHING_LOADS = Scenario("both+flash_mask")
 _DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -33,8 +34,7 @@ class Row:
     scenario: Scenario
     outcome: Outcome
     summary: str
-    # Each finding, with the entry that accepts it.
-    findings: dict[Finding, Acceptance | None]
+    findings: list[Finding]
 
 
 @dataclass(frozen=True)
@@ -43,37 +43,8 @@ class Probed:
     operators: list[str]
     rows: list[Row]
     got_an_operator: bool
-
-
-def probe(target: Target, scenarios: Sequence[Scenario], accepted: Sequence[Acceptance] = ()) -> Probed:
-    everything = with_baselines(scenarios)
-    _prepare(everything)
-    outcomes = dict(zip(everything, run_jobs(target, [(scenario, None) for scenario in everything]), strict=True))
-    usable = [outcome for outcome in outcomes.values() if not (outcome.raised or outcome.died)]
-    if usable and all(outcome.name_trouble for outcome in usable):
-        raise UsageError(str(usable[0].name_trouble))
-
-    operators = judged_operators(outcomes, target.operator)
-    got_an_operator = any(outcome.winner(operator) for outcome in outcomes.values() for operator in operators)
-    if not got_an_operator and (obstacle := outcomes[_EVERYTHING_LOADS].obstacle):
-        raise UsageError(obstacle)
-    judge = Judge(outcomes, operators)
-    findings = {scenario: list(judge.findings(scenario)) for scenario in scenarios}
-    interrupts = _interrupts({scenario: outcomes[scenario] for scenario in scenarios})
-    for sharing, outcome in zip(interrupts.values(), run_jobs(target, list(interrupts)), strict=True):
-        for scenario in sharing if outcome.swallowed_at else ():
-            findings[scenario].append(swallowed(outcome))
-
-    rows = [
-        Row(
-            scenario,
-            outcomes[scenario],
-            _summary(scenario, outcomes[scenario], operators, judge),
-            {found: next((entry for entry in accepted if entry.covers(found, scenario)), None) for found in listed},
-        )
-        for scenario, listed in findings.items()
-    ]
-    return Probed(target, operators, rows, got_an_operator)
+    # What kept the target as a whole from being tested.
+    gap: Finding | None = None
 
 
 def run_jobs(target: Target, jobs: Sequence[Job]) -> list[Outcome]:
@@ -82,18 +53,106 @@ def run_jobs(target: Target, jobs: Sequence[Job]) -> list[Outcome]:
         partial(start, run_trial, asdict(target), asdict(scenario), interrupt_at, timeout=target.timeout)
         for scenario, interrupt_at in jobs
     ]
-    outcomes = {}
     with closing(process.run_all(starters)) as endings:
-        for position, finished in endings:
-            outcome = Outcome(**finished.messages[0]) if finished.messages else Outcome(died=finished.ending)
-            outcome.output = finished.output
-            if outcome.wrong_call:
-                raise UsageError(outcome.wrong_call)
-            outcomes[position] = outcome
+        outcomes = {position: outcome_of(finished) for position, finished in endings}
     return [outcomes[position] for position in range(len(jobs))]
 
 
-def _prepare(scenarios: Sequence[Scenario]) -> None:
+def outcome_of(finished: process.Finished) -> Outcome:
+    if finished.messages:
+        return Outcome(**finished.messages[0])
+    return Outcome(died=finished.ending, output=finished.output)
+
+
+def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = None) -> Probed:
+    """Raises UsageError for a target that cannot run."""
+    run = run or run_jobs
+    everything = with_baselines(scenarios)
+    prepare(everything)
+    target, outcomes = _outcomes(target, everything, run)
+    usable = [outcome for outcome in outcomes.values() if not (outcome.raised or outcome.died)]
+    if usable and all(outcome.name_trouble for outcome in usable):
+        raise UsageError(str(usable[0].name_trouble))
+    _check_guesses(target, outcomes, run)
+
+    operators = judged_operators(outcomes, target.operator)
+    got_an_operator = any(outcome.winner(operator) for outcome in outcomes.values() for operator in operators)
+    best = outcomes[_EVERYTHING_LOADS]
+    if not got_an_operator and not best.limit:
+        if best.obstacle:
+            raise UsageError(best.obstacle)
+        if target.discovered and not usable and not any(entry["error"] for entry in best.imports):
+            ending = f"The process {best.died}" if best.died else f"It raises {best.root_cause}"
+            raise UsageError(f"{ending}, even where every operator loads. Repair that, or --stub what fails.")
+    judge = Judge(outcomes, operators)
+    findings = {scenario: list(judge.findings(scenario)) for scenario in scenarios}
+    interrupts = _interrupts({scenario: outcomes[scenario] for scenario in scenarios})
+    for sharing, outcome in zip(interrupts.values(), run(target, list(interrupts)), strict=True):
+        for scenario in sharing if outcome.swallowed_at else ():
+            findings[scenario].append(swallowed(outcome))
+
+    rows = [
+        Row(at, outcomes[at], _summary(at, outcomes[at], operators, judge), list(dict.fromkeys(listed)))
+        for at, listed in findings.items()
+    ]
+    return Probed(target, operators, rows, got_an_operator, _gap(target, outcomes, got_an_operator))
+
+
+def _outcomes(target: Target, scenarios: Sequence[Scenario], run: Runner) -> tuple[Target, dict[Scenario, Outcome]]:
+    """One scenario goes first, since what stops it will most often stop them all."""
+    outcomes: dict[Scenario, Outcome] = {}
+    for batch in ([_EVERYTHING_LOADS], [scenario for scenario in scenarios if scenario != _EVERYTHING_LOADS]):
+        outcomes.update(zip(batch, run(target, [(scenario, None) for scenario in batch]), strict=True))
+        missing = {outcome.missing for outcome in outcomes.values() if outcome.missing} - set(target.needed)
+        if missing and target.infer_stubs:
+            return _outcomes(replace(target, needed=[*target.needed, *sorted(missing)]), scenarios, run)
+        for scenario, outcome in outcomes.items():
+            if outcome.wrong_call:
+                raise UsageError(outcome.wrong_call + _also_missing(target, scenario, outcome, run))
+        if target.discovered and "still running" in (died := outcomes[_EVERYTHING_LOADS].died or ""):
+            raise UsageError(f"The process {died}. If it is a script, guard it with __main__; or raise --timeout.")
+    return target, outcomes
+
+
+def _also_missing(target: Target, scenario: Scenario, outcome: Outcome, run: Runner) -> str:
+    if not outcome.missing or target.infer_stubs:
+        return ""
+    (further,) = run(replace(target, infer_stubs=True), [(scenario, None)])
+    others = ", ".join(name for name in further.stood_in if name != outcome.missing)
+    return f". Also missing: {others}. With --infer-stubs, they are all stood in for." if others else ""
+
+
+def _check_guesses(target: Target, outcomes: Mapping[Scenario, Outcome], run: Runner) -> None:
+    """A stand-in's guess must not decide what is loaded. If the other guess ends the import, there was no choice."""
+    guessed = {tuple(outcome.guesses): at for at, outcome in outcomes.items() if outcome.guesses}
+    others = run(replace(target, contrary=True), [(scenario, None) for scenario in guessed.values()])
+    for (guesses, scenario), other in zip(guessed.items(), others, strict=True):
+        loaded = [(side.returned, side.held, side.imports, side.raised) for side in (outcomes[scenario], other)]
+        if not (other.raised or other.died) and loaded[0] != loaded[1]:
+            raise UsageError(f"A stub would decide the result: {'; '.join(guesses[-3:])}. Install its package.")
+
+
+def _gap(target: Target, outcomes: Mapping[Scenario, Outcome], got_an_operator: bool) -> Finding | None:
+    best = outcomes[_EVERYTHING_LOADS]
+    if got_an_operator or best.limit:
+        return None
+    imports = [entry for outcome in outcomes.values() for entry in outcome.imports]
+    # A module in a folder may want no more than a flag or a custom op.
+    if target.discovered and any(not entry["error"] for entry in imports) and not best.raised:
+        return None
+    stopped = next(((at, outcomes[at]) for at in outcomes if outcomes[at].raised), None)
+    failed = next((entry for entry in best.imports if entry["error"]), None)
+    return finding_at(
+        "not-reached" if target.discovered and not imports else "cannot-run",
+        failed["stack"][0] if failed and failed["stack"] else best.cause_at or best.raised_at or best.defined_at,
+        "The target got no operator in any scenario.",
+        "The probe looks in what the callable returns and in the module's globals. "
+        "Name the loader as MODULE:NAME, set its switches with --env, or choose other scenarios.",
+        cause=f"{stopped[1].root_cause}, in {stopped[0].id}" if stopped else failed["error"] if failed else None,
+    )
+
+
+def prepare(scenarios: Sequence[Scenario]) -> None:
     """Import Paddle once, with the GPUs hidden: a process that has started CUDA cannot be forked."""
     global _imported_without_gpus
     if "paddle" not in sys.modules:
@@ -115,21 +174,24 @@ def _can_fork() -> bool:
 
 
 def _interrupts(outcomes: Mapping[Scenario, Outcome]) -> dict[Job, list[Scenario]]:
-    """One job for each distinct import, with the scenarios that reach it: the same stack meets the same handlers."""
+    """One job for each import that a block guards, with the scenarios that reach it through the same blocks."""
     first: dict[str, Job] = {}
     jobs: dict[Job, list[Scenario]] = {}
     for scenario, outcome in outcomes.items():
         for position, entry in enumerate(outcome.imports if scenario.fault != "ctrl-c" else ()):
-            job = first.setdefault(f"{entry['module']} {entry['stack']}", (scenario, position))
-            jobs.setdefault(job, []).append(scenario)
+            if guarded := [place for place in entry["stack"] if any(source.guards(*place))]:
+                job = first.setdefault(f"{entry['module']} {guarded}", (scenario, position))
+                jobs.setdefault(job, []).append(scenario)
     return jobs
 
 
 def _summary(scenario: Scenario, outcome: Outcome, operators: list[str], judge: Judge) -> str:
     if outcome.died:
         return f"the process {outcome.died}"
+    if outcome.limit:
+        return outcome.limit
     if outcome.raised:
-        return f"raised {outcome.raised}"
+        return f"raised {outcome.raised}" + (f", because of {outcome.root_cause}" if outcome.cause else "")
 
     def won(operator: str) -> str:
         unused = outcome.available[operator] and not judge.is_used_on(scenario.host, operator)

@@ -11,6 +11,8 @@ from pathlib import Path
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import LOADABLE
 from opmatrix.matrix.distributions import top_level_names
+from opmatrix.matrix.inject import stubs
+from opmatrix.matrix.inject.own_fleet import PACKAGE, is_python_half
 from opmatrix.matrix.scenarios import Scenario
 
 DEFAULT_TIMEOUT = 30.0
@@ -29,16 +31,19 @@ class Target:
     stubs: list[str] = field(default_factory=list)
     skip_init: list[str] = field(default_factory=list)
     timeout: float = DEFAULT_TIMEOUT
+    infer_stubs: bool = False
+    # Found in a folder, not named by the user.
+    discovered: bool = False
+    # What the runner has learnt: missing modules that stop the import although they look guarded.
+    needed: list[str] = field(default_factory=list)
+    # Have the stand-ins guess the other way.
+    contrary: bool = False
 
     def __post_init__(self) -> None:
         if self.operator is not None:
             object.__setattr__(self, "operator", choose("operator", self.operator, LOADABLE))
-        for option, names in (("--stub", self.stubs), ("--skip-init", self.skip_init)):
-            for name in names:
-                if not _is_dotted_name(name):
-                    raise UsageError(f"{option} takes one dotted module name, such as myapp.ops, not {name!r}.")
-                if name.partition(".")[0] in {"paddle", "opmatrix", *top_level_names()}:
-                    raise UsageError(f"{option} {name}: that belongs to the cell. Choose with --cell and --fault.")
+        stubs.checked("--stub", self.stubs)
+        stubs.checked("--skip-init", [name for name in self.skip_init if name not in self.parents])
         for name in self.stubs:
             if f"{self.module}.".startswith(f"{name}."):
                 raise UsageError(f"--stub {name} would replace the target itself. For a parent, use --skip-init.")
@@ -62,12 +67,17 @@ class Target:
             ("--skip-init", self.skip_init),
         ):
             words += [word for value in values if value for word in (option, value)]
-        return shlex.join(words)
+        return shlex.join(words + ["--infer-stubs"] * self.infer_stubs)
 
 
 def is_file(spec: str) -> bool:
     place = spec.strip().partition(":")[0]
     return place.endswith(".py") or "/" in place
+
+
+def is_folder(spec: str) -> bool:
+    place = spec.strip()
+    return place in (".", "..") or ("/" in place and Path(place).is_dir())
 
 
 def locate(spec: str, folder: Path, project: Path) -> tuple[str, str | None, list[str]]:
@@ -90,16 +100,18 @@ def _dotted_name(path: Path, folder: Path) -> tuple[str, Path]:
     """A file is imported under its dotted name, or its relative imports would fail."""
     file = (path / "__init__.py" if path.is_dir() else path).resolve()
     if not file.is_file():
-        raise UsageError(f"There is no file {file}. Check the path, or give a module name.")
+        raise UsageError(f"There is no file or folder {file}. Check the path, or give a module name.")
     root = file.parent
     for parent in file.parents:
         # Inside the project, a folder without __init__.py may still lie in a package.
-        if (parent / "__init__.py").is_file() and (parent == root or folder.resolve() in parent.parents):
+        in_reach = parent == root or folder.resolve() in parent.parents or folder.resolve() not in file.parents
+        if in_reach and (parent / "__init__.py").is_file():
             root = parent.parent
     if root == file.parent and folder.resolve() in root.parents and _needs_a_package(file):
         root = folder.resolve()
     name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    if _is_taken(name.partition(".")[0]):
+    is_own_fleet = (name == PACKAGE or is_python_half(name)) and (root / PACKAGE / "__init__.py").is_file()
+    if _is_taken(name.partition(".")[0]) and not is_own_fleet:
         raise UsageError(f"{file} would be imported as {name}, which is another module. Run from the folder above.")
     return name, root
 

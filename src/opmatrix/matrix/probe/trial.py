@@ -6,8 +6,10 @@ import functools
 import importlib
 import inspect
 import os
+import re
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,31 +17,39 @@ import opmatrix
 from opmatrix.errors import headline
 from opmatrix.loader.catalog import LOADABLE
 from opmatrix.loader.resolver import order_variable
+from opmatrix.matrix.inject import stubs
+from opmatrix.matrix.inject.own_fleet import use_own_fleet
 from opmatrix.matrix.injection import inject
 from opmatrix.matrix.marks import identify
-from opmatrix.matrix.probe import blame, causes, obstacles, stubs
+from opmatrix.matrix.probe import blame, causes, obstacles
 from opmatrix.matrix.probe.outcome import Outcome, Where
+from opmatrix.matrix.probe.stubs import InitSkipper
 from opmatrix.matrix.probe.target import Target
 from opmatrix.matrix.probe.watch import HandlerWatch, ImportWatch, ProviderImport, ProxyWatch
 from opmatrix.matrix.probe.winners import winners
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.report.text import one_line
 
+_STUB_IN_A_MESSAGE = re.compile(r"\bStub(Base|Module)?\b|<stub ")
 # Keeps the cell from being closed by the garbage collector.
 _entered: list[object] = []
 
 
 def run_trial(target_fields: dict[str, Any], scenario_fields: dict[str, Any], interrupt_at: int | None) -> object:
     target, scenario = Target(**target_fields), Scenario(**scenario_fields)
-    outcome = Outcome(available=_available(target, scenario))
+    outcome = Outcome(available=available(target, scenario))
     # Never left: the process ends with the trial, and leaving would only cost time.
-    cell = inject(scenario.cell, scenario.host, scenario.fault)
+    cell = inject(scenario.cell, scenario.host, scenario.fault, stub=target.stubs)
     _entered.append(cell)
     cell.__enter__()
     os.environ.update(target.env)
     # After the cell's own folder, and before anything installed under the same name.
     sys.path[1:1] = target.search_path
-    stubs.StandInFinder(target.stubs, target.skip_init).install()
+    use_own_fleet(map(Path, target.search_path), Path(sys.path[0]))
+    sys.meta_path.insert(0, InitSkipper(target.skip_init))
+    outcome.stood_in = stubs.install([], target.infer_stubs, target.needed)
+    stand_ins = stubs.runtime()
+    stand_ins.contrary = target.contrary
     handlers, proxy, imports = HandlerWatch(target), ProxyWatch(target), ImportWatch(target, interrupt_at)
 
     try:
@@ -53,7 +63,8 @@ def run_trial(target_fields: dict[str, Any], scenario_fields: dict[str, Any], in
 
     for entry in imports.imports:
         failure = one_line(headline(entry.error)) if entry.error else None
-        outcome.imports.append({"module": entry.module, "stack": entry.stack, "error": failure})
+        dropped = blame.dropped_at(entry.error) if entry.error else None
+        outcome.imports.append({"module": entry.module, "stack": entry.stack, "error": failure, "dropped_at": dropped})
         if isinstance(entry.error, KeyboardInterrupt) and not outcome.interrupted:
             outcome.swallowed_at = list(blame.caught_at(entry.error) or _where(entry.stack, target))
             break
@@ -62,11 +73,14 @@ def run_trial(target_fields: dict[str, Any], scenario_fields: dict[str, Any], in
         outcome.handlers_removed_at = _where(handlers.removed_at, target)
     if proxy.left_global_at is not None:
         outcome.proxy_left_global_at = _where(proxy.left_global_at, target)
-    outcome.wrong_call = next(iter(stubs.misuses), outcome.wrong_call)
+    for limit in importlib.import_module("opmatrix_fakes.unmodelled").reached[:1]:
+        outcome.limit, outcome.limit_at = str(limit), list(blame.raised_at(limit) or outcome.defined_at)
+    outcome.guesses = list(dict.fromkeys(stand_ins.guesses))
+    outcome.wrong_call = next(iter(stand_ins.refusals), outcome.wrong_call)
     return asdict(outcome)
 
 
-def _available(target: Target, scenario: Scenario) -> dict[str, str | None]:
+def available(target: Target, scenario: Scenario) -> dict[str, str | None]:
     available = {operator: scenario.expected(operator) for operator in LOADABLE}
     # Only a chosen order needs a second import of the providers; the tests hold the default one to `expected`.
     for operator in LOADABLE:
@@ -83,7 +97,7 @@ def _use(module: ModuleType, target: Target, outcome: Outcome) -> None:
         except AttributeError:
             outcome.name_trouble = f"{target.module} has no {target.attribute}. Check the name after the colon."
             return
-        if not callable(value) or identify(value) or isinstance(value, stubs.Stub):
+        if not callable(value) or identify(value) or isinstance(value, stubs.runtime().Stub):
             outcome.returned = winners([value])
             return
         if code := getattr(inspect.unwrap(value), "__code__", None):
@@ -123,6 +137,13 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
 
     missing = (obstacles.missing_import(link, target) for link in causes.shown(error))
     outcome.wrong_call = next(filter(None, missing), None)
+    cause = causes.innermost(error)
+    if cause is not error:
+        outcome.cause, outcome.cause_at = one_line(headline(cause)), list(blame.raised_at(cause) or ()) or None
+    if isinstance(cause, ModuleNotFoundError) and cause.name and stubs.is_dependency(cause.name):
+        outcome.missing = None if blame.raised_by_provider(cause) or cause.name in sys.modules else cause.name
+    elif _STUB_IN_A_MESSAGE.search(str(cause)):
+        outcome.wrong_call = f"A stub cannot serve here: {outcome.root_cause}. Install the package that it stands for."
     import_errors = [entry.error for entry in imports if entry.error]
     if not import_errors:
         outcome.obstacle = obstacles.failing_import(error, target)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import builtins
 import importlib
+import importlib.util
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from opmatrix.matrix.distributions import top_level_names
-from opmatrix.matrix.faults import BUILTIN_DEEP_EP
+from opmatrix.matrix.inject.kernels import BUILTIN_MODULES
+from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE, is_python_half
 from opmatrix.matrix.probe.blame import Place, target_stack
 from opmatrix.matrix.probe.target import Target
+
+_INSIDE_OTHER_PACKAGES = tuple(f"{name}." for name in (OLD_ROOT, *BUILTIN_MODULES))
 
 
 @dataclass
@@ -30,31 +34,23 @@ class ImportWatch:
         self.imports: list[ProviderImport] = []
         self._target = target
         self._interrupt_at = interrupt_at
-        self._providers = top_level_names()
         statement, function = builtins.__import__, importlib.import_module
 
         def import_statement(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
-            if level or not self._is_provider(name, fromlist):
+            absolute = _absolute("." * level + name, (globals or {}).get("__package__")) if level else name
+            provider = _provider(absolute, fromlist or ())
+            if provider is None:
                 return statement(name, globals, locals, fromlist, level)
-            return self._watch(name, lambda: statement(name, globals, locals, fromlist, level))
+            return self._watch(provider, lambda: statement(name, globals, locals, fromlist, level))
 
         def import_module(name: str, package: str | None = None) -> Any:
-            absolute = f"{package}{name}" if name.startswith(".") else name
-            if not self._is_provider(absolute, ()):
-                return function(name, package)
-            return self._watch(absolute, lambda: function(name, package))
+            provider = _provider(_absolute(name, package), ())
+            return self._watch(provider, lambda: function(name, package)) if provider else function(name, package)
 
         builtins.__import__ = import_statement
         importlib.import_module = import_module
-
-    def _is_provider(self, name: str, fromlist: Any) -> bool:
-        if name.partition(".")[0] in self._providers:
-            return True
-        return name.startswith(BUILTIN_DEEP_EP) or (
-            f"{name}.deep_ep" == BUILTIN_DEEP_EP and "deep_ep" in (fromlist or ())
-        )
 
     def _watch(self, module: str, do_import: Callable[[], Any]) -> Any:
         stack = target_stack(self._target)
@@ -69,6 +65,24 @@ class ImportWatch:
         except BaseException as error:
             entry.error = error
             raise
+
+
+def _absolute(name: str, package: str | None) -> str:
+    try:
+        return importlib.util.resolve_name(name, package)
+    except ImportError:  # the import itself will say so
+        return name
+
+
+def _provider(module: str, members: Iterable[str]) -> str | None:
+    """The provider's module that an import statement asks for."""
+    package = module.partition(".")[0]
+    if package in top_level_names() and not is_python_half(module):
+        return module
+    if package not in ("paddle", PACKAGE):
+        return None
+    names = (module, *(f"{module}.{member}" for member in members))
+    return next((name for name in names if f"{name}.".startswith(_INSIDE_OTHER_PACKAGES)), None)
 
 
 class HandlerWatch:

@@ -1,0 +1,183 @@
+"""From what the user typed and configured to targets, and from those to results. One that fails loses no other."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from opmatrix import process
+from opmatrix.errors import UsageError
+from opmatrix.matrix.probe import runner
+from opmatrix.matrix.probe.acceptance import Acceptance
+from opmatrix.matrix.probe.config import Config, Entry, Options
+from opmatrix.matrix.probe.outcome import Outcome
+from opmatrix.matrix.probe.plan import chosen_scenarios, with_baselines
+from opmatrix.matrix.probe.rules import Finding, finding_at
+from opmatrix.matrix.probe.runner import Probed, Row, Runner
+from opmatrix.matrix.probe.target import DEFAULT_TIMEOUT, Target, is_file, is_folder, locate
+from opmatrix.matrix.scenarios import Scenario
+from opmatrix.probe.discovery import Found, discover
+from opmatrix.probe.sharing import SharedRunner
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    scenarios: list[Scenario]
+    accept: list[Acceptance]
+    strict: bool
+    # Where discovery saw it, and why it cannot be run at all.
+    found: Found | None = None
+
+
+def plans(spec: str | None, config: Config, flags: Options) -> list[Plan]:
+    """Everything is checked before anything runs."""
+    configured = [replace(entry, spec=_from_here(entry.spec, config.folder)) for entry in config.entries]
+    if spec is None and not configured:
+        raise UsageError(
+            "Nothing to probe. Name a folder or a target, as in `opmatrix probe .` or "
+            "`opmatrix probe myapp/moe.py:load_deep_ep`, or list targets under [tool.opmatrix] in pyproject.toml."
+        )
+    named = [_plan(entry, config, flags) for entry in configured if not is_folder(entry.spec)]
+    folders = [entry for entry in configured if is_folder(entry.spec)]
+    if spec is None:
+        found = [plan for entry in folders for plan in _in_folder(entry, named, config, flags)]
+        return [*named, *(plan for plan in found if plan not in named)]
+    if is_folder(spec):
+        same = (entry for entry in folders if Path(entry.spec).resolve() == Path(spec.strip()).resolve())
+        return _in_folder(next(same, Entry(spec.strip(), config.options)), named, config, flags)
+    wanted = locate(spec, Path.cwd(), config.folder)[:2]
+    # A configured target keeps its options and accepted findings, however it is spelled.
+    alike = [
+        entry
+        for entry in configured
+        if not is_folder(entry.spec) and locate(entry.spec, Path.cwd(), config.folder)[:2] == wanted
+    ]
+    best = min(alike, key=lambda entry: entry.options.env != flags.env, default=Entry(spec, config.options))
+    return [_plan(replace(best, spec=spec), config, flags)]
+
+
+def run(planned: Sequence[Plan]) -> Iterator[Probed]:
+    """In the order given. A single target that the user named, and that cannot run, is a wrong call."""
+    if len(planned) == 1 and not planned[0].found:
+        yield runner.probe(planned[0].target, planned[0].scenarios)
+        return
+    runner.prepare(with_baselines(scenario for plan in planned for scenario in plan.scenarios))
+    for _, alike in groupby(planned, _conditions):
+        group = list(alike)
+        shared = list(_run_shared(group)) if group[0].found and runner._can_fork() else []
+        yield from shared
+        # All of them, or those that a crash of the shared process has left.
+        yield from (_probe(plan) for plan in group[len(shared) :])
+
+
+def _in_folder(entry: Entry, named: Sequence[Plan], config: Config, flags: Options) -> list[Plan]:
+    folder, planned = Path(entry.spec), []
+    options = Options(infer_stubs=True).then(entry.options)
+    for found in discover(folder):
+        file = os.path.relpath(found.file) if not found.file.is_absolute() else str(found.file)
+        spec = f"{file}:{found.name}" if found.name else file
+        try:
+            plan = _plan(Entry(spec, options, entry.accept), config, flags)
+        except UsageError as error:
+            found = replace(found, trouble=found.trouble or ("cannot-run", str(error)))
+            plan = replace(
+                _plan(Entry("unread", options, entry.accept), config, flags), target=Target(spec, "", None, [])
+            )
+        # Inside a package, a folder on the path would let its modules shadow others of their names.
+        places = dict.fromkeys([*plan.target.search_path, str(folder.resolve()), str(folder.resolve() / "src")])
+        search_path = [place for place in places if Path(place).is_dir() and not Path(place, "__init__.py").exists()]
+        target = replace(plan.target, search_path=search_path, discovered=True)
+        # What is configured for a module says best how to run it.
+        own = [other for other in named if other.target.module == target.module]
+        planned += [other for other in own if other not in planned]
+        if not any(other.target.attribute == target.attribute or not target.attribute for other in own):
+            planned.append(replace(plan, target=target, found=found))
+    if not planned:
+        raise NothingFound(f"No module in {folder} imports an operator or its root, so nothing ran. Check the folder.")
+    return planned
+
+
+class NothingFound(Exception):
+    """No wrong call, and no pass either."""
+
+
+def _plan(entry: Entry, config: Config, flags: Options) -> Plan:
+    options = entry.options.then(flags)
+    module, attribute, search_path = locate(entry.spec, Path.cwd(), config.folder)
+    target = Target(
+        entry.spec,
+        module,
+        attribute,
+        search_path,
+        options.operator,
+        options.env,
+        options.stub,
+        options.skip_init,
+        options.timeout or DEFAULT_TIMEOUT,
+        bool(options.infer_stubs),
+    )
+    scenarios = chosen_scenarios(options.cell, options.host, options.fault, bool(options.all))
+    return Plan(target, scenarios, entry.accept, bool(options.strict))
+
+
+def _from_here(spec: str, folder: Path) -> str:
+    """A configured file or folder, spelled so that a replay works in the current folder."""
+    if not (is_file(spec) or spec.strip() == "."):
+        return spec
+    path = os.path.relpath(folder / spec.strip())
+    return f"{path}/" if Path(path).is_dir() else path
+
+
+def _conditions(plan: Plan) -> object:
+    return bool(plan.found), plan.target.env, plan.target.stubs, plan.target.skip_init, plan.target.search_path
+
+
+def _probe(plan: Plan, run: Runner | None = None) -> Probed:
+    found = plan.found
+    kind, message = (found and found.trouble) or ("cannot-run", "")
+    try:
+        if not message:
+            probed = runner.probe(plan.target, plan.scenarios, run)
+            if found and probed.gap and probed.gap.kind == "not-reached":
+                gap = finding_at("not-reached", [str(found.file), found.line], _NOT_REACHED, _HOW_TO_REACH)
+                return replace(probed, rows=[row for row in probed.rows if row.findings], gap=gap)
+            return probed
+    except UsageError as error:
+        message = str(error)
+    where = [str(found.file), found.line] if found else [re.sub(r":[\w.]+$", "", plan.target.spec), 1]
+    return Probed(plan.target, [], [], False, finding_at(kind, where, message, ""))
+
+
+_NOT_REACHED = "No scenario reaches this import: it needs a call with arguments, or a switch."
+_HOW_TO_REACH = "Name a function that reaches it as FILE:NAME, set its switch with --env, or test it with the plugin."
+
+
+def _run_shared(group: Sequence[Plan]) -> Iterator[Probed]:
+    """In a child, so that what it imports for the targets does not stay in this process."""
+
+    def work() -> Iterator[object]:
+        shared = SharedRunner([plan.target for plan in group])
+        return (asdict(_probe(plan, shared)) for plan in group)
+
+    return map(_rebuilt, process.fork(work, timeout=math.inf).wait().messages)
+
+
+def _rebuilt(sent: dict[str, Any]) -> Probed:
+    rows = [
+        Row(
+            Scenario(**row["scenario"]),
+            Outcome(**row["outcome"]),
+            row["summary"],
+            [Finding(**each) for each in row["findings"]],
+        )
+        for row in sent["rows"]
+    ]
+    gap = sent["gap"] and Finding(**sent["gap"])
+    return Probed(Target(**sent["target"]), sent["operators"], rows, sent["got_an_operator"], gap)

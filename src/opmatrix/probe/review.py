@@ -1,0 +1,169 @@
+"""Decide which findings count, given the accept entries, the baseline and --strict, and make the record."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from opmatrix import __version__
+from opmatrix.matrix.inject.source import function_at
+from opmatrix.matrix.probe.acceptance import Acceptance
+from opmatrix.matrix.probe.config import Config
+from opmatrix.matrix.probe.rules import ERRORS, GAPS, WARNINGS, Finding
+from opmatrix.matrix.probe.runner import Probed, Row
+from opmatrix.matrix.scenarios import Scenario
+from opmatrix.probe.baseline import Baseline, fingerprints, place
+from opmatrix.probe.project import Plan
+from opmatrix.report.model import Record, Result, Status
+
+
+@dataclass(frozen=True)
+class Case:
+    """One finding of one target, in one scenario or in none."""
+
+    label: str
+    probed: Probed
+    row: Row | None
+    finding: Finding
+    strict: bool
+    accepted: Acceptance | None
+    fingerprint: str = ""
+    known: bool = False
+
+    @property
+    def scenario(self) -> Scenario | None:
+        return self.row.scenario if self.row else None
+
+    @property
+    def level(self) -> str:
+        return "error" if self.finding.kind in ERRORS else "warning" if self.finding.kind in WARNINGS else "not run"
+
+    @property
+    def counts(self) -> bool:
+        """Whether it keeps the run from passing."""
+        is_mild = self.finding.kind in (*WARNINGS, "not-reached")
+        return not (self.accepted or self.known) and (self.strict or not is_mild)
+
+    @property
+    def replay(self) -> str | None:
+        return self.probed.target.replay(self.row.scenario, self.finding.operator) if self.row else None
+
+    def lines(self) -> list[str]:
+        finding = self.finding
+        kind = finding.kind if self.level == "error" else f"{self.level}: {finding.kind}"
+        facts = (("cause:", finding.cause), ("fix:", finding.fix), ("replay:", self.replay))
+        heading = f"{finding.file}:{finding.line}: {kind}: {finding.message}"
+        return [heading, *(f"{name:<7} {text}" for name, text in facts if text)]
+
+
+class Review:
+    def __init__(
+        self,
+        done: Sequence[tuple[Plan, Probed]],
+        config: Config,
+        must_match: Sequence[Acceptance],
+        baseline: Baseline | None,
+    ) -> None:
+        """`must_match` are the accept entries that this run could have used."""
+        self.targets: dict[str, Probed] = {}
+        self.cases: list[Case] = []
+        times = Counter[str]()
+        for plan, probed in done:
+            spec = plan.target.spec
+            times[spec] += 1
+            label = spec if times[spec] == 1 else f"{spec} #{times[spec]}"
+            self.targets[label] = probed
+            found: list[tuple[Row | None, Finding]] = [(row, each) for row in probed.rows for each in row.findings]
+            for row, finding in [*found, *([(None, probed.gap)] if probed.gap else [])]:
+                entries = (
+                    entry
+                    for entry in (*plan.accept, *config.accept)
+                    if entry.covers(finding, row.scenario if row else None)
+                )
+                self.cases.append(Case(label, probed, row, finding, plan.strict, next(entries, None)))
+        self.cases += list(_too_broadly_accepted(self.cases))
+        self.stale = [entry for entry in dict.fromkeys(must_match) if not any(self._meets(entry))]
+        self._compare(config.folder, baseline)
+        self.record = self._record()
+
+    def _meets(self, entry: Acceptance) -> Iterator[bool]:
+        return (entry.covers(case.finding, case.scenario) for case in self.cases)
+
+    def _compare(self, project: Path, baseline: Baseline | None) -> None:
+        named = fingerprints((case.finding for case in self.cases), project)
+        if baseline:
+            baseline.follow(named)
+        for index, case in enumerate(self.cases):
+            name = named[place(case.finding)]
+            known = bool(baseline and baseline.has(case.finding.kind, name, case.scenario))
+            self.cases[index] = replace(case, fingerprint=name, known=known)
+
+    def _record(self) -> Record:
+        results = []
+        for label, probed in self.targets.items():
+            own = [case for case in self.cases if case.label == label]
+            for row in probed.rows:
+                winners = {operator: row.outcome.winner(operator) for operator in probed.operators}
+                data = {**asdict(row.scenario), "winners": winners, "raised": row.outcome.raised}
+                cases = [case for case in own if case.row is row]
+                results.append(
+                    _result(f"{label} {row.scenario.id}", probed, row.summary, cases, data, row.outcome.output)
+                )
+            if probed.gap:
+                cases = [case for case in own if case.row is None]
+                results.append(_result(f"{label} operator", probed, probed.gap.message, cases, {}, ""))
+        for entry in self.stale:
+            summary = f"The accept entry with {entry} no longer matches a finding."
+            results.append(Result(f"accept {entry}", "failed", "fake", summary, "Remove it from pyproject.toml."))
+        context: dict[str, Any] = {"opmatrix": __version__, "targets": list(self.targets), "stood_in": self.stood_in}
+        context["incomplete"] = any(case.counts for case in self.cases if case.level == "not run")
+        return Record("probe", list({result.name: result for result in results}.values()), context)
+
+    @property
+    def stood_in(self) -> list[str]:
+        return sorted(
+            {name for probed in self.targets.values() for row in probed.rows for name in row.outcome.stood_in}
+        )
+
+
+def _too_broadly_accepted(cases: Sequence[Case]) -> Iterator[Case]:
+    """An entry that was written for one line also hides the next bug of its kind."""
+    for entry in dict.fromkeys(case.accepted for case in cases):
+        if entry and not (entry.file or entry.function or entry.line):
+            covered = {place(case.finding): case for case in cases if case.accepted == entry and case.row}
+            if len(covered) > 1:
+                places = ", ".join(f"{file}:{line}" for _, file, line in sorted(covered))
+                last = covered[max(covered)]
+                message = f"The accept entry with {entry} covers {len(covered)} places: {places}."
+                fix = "Give the entry a file, and a line or a function."
+                finding = Finding("broad-accept", last.finding.file, last.finding.line, message, fix)
+                yield replace(last, finding=finding, accepted=None)
+
+
+def _result(name: str, probed: Probed, summary: str, cases: list[Case], data: dict[str, Any], output: str) -> Result:
+    gaps = [case for case in cases if case.finding.kind in GAPS]
+    findings = [case for case in cases if case.finding.kind not in GAPS]
+    status: Status = "failed" if any(case.counts for case in findings) else "not run" if gaps else "passed"
+    detail = [line for case in cases if not (case.accepted or case.known) for line in case.lines()]
+    data = {
+        "target": probed.target.spec,
+        **data,
+        "findings": list(map(_data, findings)),
+        "gaps": list(map(_data, gaps)),
+    }
+    return Result(name, status, "fake", summary, "\n".join(filter(None, [*detail, output])), data)
+
+
+def _data(case: Case) -> dict[str, Any]:
+    return {
+        **asdict(case.finding),
+        "level": case.level,
+        "function": function_at(case.finding.file, case.finding.line),
+        "fingerprint": case.fingerprint,
+        "replay": case.replay,
+        "accepted": case.accepted.reason if case.accepted else None,
+        "in_baseline": case.known,
+    }

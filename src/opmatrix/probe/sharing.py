@@ -1,0 +1,168 @@
+"""Run many targets fast. Each trial is still a process of its own, forked from one that learns from the trials before.
+
+It keeps the libraries that have nothing to do with the cell imported, and the other modules compiled. It also leaves
+out a scenario that differs from an earlier one only in what the target never looked at.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import cache, partial
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from opmatrix import process
+from opmatrix.matrix.cells import RUNTIME, WITH_FLASH_MASK
+from opmatrix.matrix.distributions import describe, normalised, top_level_names
+from opmatrix.matrix.inject import stubs
+from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE
+from opmatrix.matrix.marks import is_fake, own_attributes
+from opmatrix.matrix.probe.outcome import Outcome
+from opmatrix.matrix.probe.runner import Job, outcome_of
+from opmatrix.matrix.probe.target import Target
+from opmatrix.matrix.probe.trial import available, run_trial
+from opmatrix.matrix.scenarios import Scenario
+
+_EVERY_DISTRIBUTION = "*"
+
+
+class SharedRunner:
+    """For targets that have the same variables, stubs and search path. Nothing that it imports is undone."""
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self._own = {target.module.partition(".")[0] for target in targets}
+        self._own.update(name.partition(".")[0] for name in (*targets[0].stubs, *targets[0].skip_init))
+        os.environ.update(targets[0].env)
+        self._search_path = targets[0].search_path
+        self._code: dict[str, CodeType | None] = {}
+        loader_type: Any = SourceFileLoader
+        read = loader_type.get_code
+        loader_type.get_code = lambda loader, name: self._code.get(loader.path) or read(loader, name)
+
+    def __call__(self, target: Target, jobs: Sequence[Job]) -> list[Outcome]:
+        outcomes: dict[Job, Outcome] = {}
+        started: list[Job] = []
+        seen: list[tuple[Scenario, set[str], Outcome]] = []
+
+        def starters() -> Iterator[Callable[[], process.Child]]:
+            for job in jobs:
+                scenario, interrupt_at = job
+                alike = (outcome for at, asked, outcome in seen if _view(at, asked) == _view(scenario, asked))
+                if interrupt_at is None and (twin := next(alike, None)):
+                    outcomes[job] = replace(twin, available=available(target, scenario))
+                else:
+                    started.append(job)
+                    yield partial(process.fork, _observed_trial, target, *job, self._own, timeout=target.timeout)
+
+        with contextlib.closing(process.run_all(starters())) as endings:
+            for position, finished in endings:
+                scenario, interrupt_at = job = started[position]
+                outcomes[job] = outcome_of(finished)
+                for observed in finished.messages[1:]:
+                    self._keep(observed["libraries"], observed["sources"])
+                    if interrupt_at is None:
+                        seen.append((scenario, set(observed["asked"]), outcomes[job]))
+        return [outcomes[job] for job in jobs]
+
+    def _keep(self, libraries: list[str], sources: dict[str, str]) -> None:
+        path = list(sys.path)
+        sys.path[:0] = self._search_path
+        for name in libraries:
+            # It may need what the target did first. Then each trial imports it as before.
+            with contextlib.suppress(Exception, SystemExit):
+                importlib.import_module(name)
+        sys.path[:] = [entry for entry in sys.path if entry in path or entry not in self._search_path]
+        for name, file in sources.items():
+            if file not in self._code:
+                self._code[file] = SourceFileLoader(name, file).get_code(name)
+        gc.freeze()
+
+
+def _view(scenario: Scenario, asked: Collection[str]) -> tuple[object, ...]:
+    """All that a target can know of the scenario, if it asks for these modules and distributions only."""
+    fault, seen, loads = scenario.departure, [], False
+    for name in scenario.distributions:
+        packages, operators = _names(name)
+        if _EVERY_DISTRIBUTION in asked or not operators.isdisjoint(asked):
+            seen.append(name)
+            loads = True
+        elif not packages.isdisjoint(asked):
+            seen.append(name.removesuffix(WITH_FLASH_MASK))
+    troubled = fault.trouble and (loads or "device" in fault.trouble)
+    return scenario.host, seen, fault.name if troubled or fault.paddle_lacks or fault.empty_folders else None
+
+
+@cache
+def _names(distribution: str) -> tuple[set[str], set[str]]:
+    """The names by which a fake can be found, and those of them that load an operator."""
+    fake = describe(distribution)
+    modules = {Path(Path(place).parts[0]).stem for place in fake.includes.values() if distribution != RUNTIME}
+    return {*modules, normalised(fake.name)}, {OLD_ROOT if module == PACKAGE else module for module in modules}
+
+
+def _observed_trial(target: Target, scenario: Scenario, interrupt_at: int | None, own: set[str]) -> Iterator[object]:
+    # The process is short-lived, and a collection would copy every page that it shares with its parent.
+    gc.disable()
+    before, lookups = set(sys.modules), _Lookups()
+    yield run_trial(asdict(target), asdict(scenario), interrupt_at)
+
+    fresh = {name: module for name, module in list(sys.modules.items()) if name not in before}
+    tied = {"paddle", "opmatrix", "torch", *top_level_names(), *own}
+    tied.update(name.partition(".")[0] for name, module in fresh.items() if is_fake(module))
+    while more := {user for user, used in lookups.uses.items() if used & tied} - tied:
+        tied |= more
+    libraries, sources = [], {}
+    for name, module in fresh.items():
+        package, spec = name.partition(".")[0], own_attributes(module).get("__spec__")
+        if spec is None or is_fake(module):
+            continue
+        # Paddle's own code never hears the simulated host.
+        if package not in tied or package == "paddle":
+            libraries.append(name)
+        elif type(spec.loader) is SourceFileLoader and stubs.is_unrelated(name):
+            sources[name] = spec.origin
+    yield {"asked": sorted(lookups.asked), "libraries": libraries, "sources": sources}
+
+
+class _Lookups:
+    """Notes which modules and distributions are asked for, and which package uses which."""
+
+    def __init__(self) -> None:
+        self.asked: set[str] = set()
+        self.uses: defaultdict[str, set[str]] = defaultdict(set)
+        statement = builtins.__import__
+
+        def import_statement(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            if globals and not level and (user := _package(globals)) not in sys.stdlib_module_names:
+                self.uses[user].add(name.partition(".")[0])
+            return statement(name, globals, locals, fromlist, level)
+
+        builtins.__import__ = import_statement
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        self.asked.add(name)
+        users = (_package(frame.f_globals) for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        user = next((user for user in users if user != "opmatrix" and user not in sys.stdlib_module_names), "opmatrix")
+        self.uses[user].add(name.partition(".")[0])
+
+    def find_distributions(self, context: Any = None) -> tuple[()]:
+        self.find_spec(normalised(getattr(context, "name", None) or _EVERY_DISTRIBUTION))
+        return ()
+
+
+def _package(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
