@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from opmatrix_fakes import machine
+from opmatrix_fakes import machine, names
+from opmatrix_fakes.fleet_contents import DEEP_EP, DEEP_GEMM, NEW, UTILITIES, Contents, Library
 
 __opmatrix_fake__ = True
-_PROXY_SCOPES = {"deep_gemm": {"deep_gemm", "triton"}, "deep_ep": {"deep_ep"}}
 
 
 class Generation(NamedTuple):
@@ -26,6 +27,7 @@ class Generation(NamedTuple):
     uses_old_proxy_names: bool = False
     # Runs nvcc and installs its blocker on a CPU build too.
     assumes_cuda: bool = False
+    contents: Contents = NEW
 
 
 class HardwareIncompatibleBlocker:
@@ -45,42 +47,90 @@ def initialise(root: ModuleType, generation: Generation) -> None:
     _unblock_torch()
     capability = paddle.cuda.get_device_capability() if paddle.is_compiled_with_cuda() else None
     gated = capability is not None or generation.assumes_cuda
-    if gated:
-        machine.cuda_version()
+    cuda = machine.cuda_version() if gated else (0, 0)
 
-    major = capability[0] if capability else 0
-    available = {"deep_gemm": major >= 9, "deep_ep": major >= 9}
+    operators = [DEEP_GEMM, DEEP_EP]
     if generation.flash_mask_on is not None:
-        available["flash_mask"] = major in generation.flash_mask_on and (_folder(root) / "flash_mask").is_dir()
+        operators.append(Library("flash_mask", generation.flash_mask_on))
+    obstacles = {each: _obstacle(root, each, capability, cuda) for each in (*operators, *generation.contents.libraries)}
     blocked: dict[str, str] = {}
-    # sonicmoe is not modelled, but every generation has its flag.
-    flags = {**available, "sonic_moe": False}
-    vars(root).update({f"is_{library}_available": _constant(flag) for library, flag in flags.items()})
+    vars(root).update({_flag(library): _constant(not obstacle) for library, obstacle in obstacles.items()})
+    vars(root).update(cuda_capability=capability, ops_dir=_folder(root), blocked_import_messages=blocked)
     vars(root)["__getattr__"] = _attribute_gate(root.__name__, blocked)
-    # As in the real package, logging through the module gives an unconfigured root logger a handler.
-    logging.debug("Looking for the custom ops of %s", root.__name__)
+    _add_unmodelled(root, generation.contents)
     if not gated:
         return
 
-    for library, usable in available.items():
-        if usable:
-            if library in _PROXY_SCOPES:
-                _proxy_switch("enable", generation)(scope=_PROXY_SCOPES[library], silent=True)
-            _load(root, library, generation)
-        else:
-            name = f"{root.__name__}.{library}"
-            least = generation.flash_mask_on[0] if generation.flash_mask_on and library == "flash_mask" else 9
-            current = f"{capability[0]}.{capability[1]}" if capability else "unavailable"
-            notice = f"{name} not supported: needs compute capability >= {least}.0. Current capability: {current}."
-            if library == "flash_mask" and major >= least:
-                notice += " This fake was built without it."
+    for library, obstacle in obstacles.items():
+        name = f"{root.__name__}.{library.name}"
+        if obstacle:
+            notice = f"{name} not supported: {obstacle}"
             logging.getLogger(root.__name__).warning(notice)
-            blocked[name] = f"{notice}\nAsk is_{library}_available() first."
+            blocked[name] = f"{notice}\nAsk {_flag(library)}() first."
+            continue
+        if library.proxy_scope:
+            _proxy_switch("enable", generation)(scope=set(library.proxy_scope), silent=True)
+        if library in operators:
+            _load(root, library.name, generation)
+        else:
+            _load_unmodelled(root, library.name)
     if blocked:
         sys.meta_path.insert(0, HardwareIncompatibleBlocker(blocked))
     # The last step turns the proxy on for triton and off once, which leaves the earlier calls in force.
     _proxy_switch("enable", generation)(scope={"triton"}, silent=True)
+    names.declare(vars(root), "rr_attn_estimate_triton_func")
     _proxy_switch("disable", generation)()
+
+
+def add_package_modules(package: ModuleType, contents: Contents) -> None:
+    """What the top of paddlefleet_ops has, wherever its root lies."""
+    names.submodule(vars(package), "version", __version__=package.__version__, commit="0" * 40)
+    extensions = names.submodule(vars(package), "_extensions")
+    names.open_packages.add(f"{extensions['__name__']}.flashmask")
+    if paddle.is_compiled_with_cuda():
+        names.submodule(extensions, "ops", contents.custom_ops)
+
+
+def _obstacle(root: ModuleType, library: Library, capability: tuple[int, int] | None, cuda: tuple[int, int]) -> str:
+    """Why the library's flag is False; empty if it is True."""
+    major, least = capability[0] if capability else 0, library.majors[0]
+    wanted = f"{least}.x" if major > library.majors[-1] else f">= {least}.0"
+    current = f"{capability[0]}.{capability[1]}" if capability else "unavailable"
+    wrong_device = f"needs compute capability {wanted}. Current capability: {current}."
+    if major not in library.majors:
+        return wrong_device
+    if library.name == "flash_mask" and not (_folder(root) / "flash_mask").is_dir():
+        return f"{wrong_device} This fake was built without it."
+    for what, needed, found in ("CUDA", library.cuda, cuda), ("Python", library.python, sys.version_info[:2]):
+        if found < needed:
+            return f"needs {what} >= {needed[0]}.{needed[1]}. Current version: {found[0]}.{found[1]}."
+    return ""
+
+
+def _flag(library: Library) -> str:
+    return f"is_{library.flag or library.name}_available"
+
+
+def _add_unmodelled(root: ModuleType, contents: Contents) -> None:
+    modelled = {"HardwareIncompatibleBlocker": HardwareIncompatibleBlocker, "get_cuda_version": machine.cuda_version}
+    vars(root).update(names.public(names.submodule(vars(root), "utils", UTILITIES, **modelled)))
+    if contents.has_triton_ops:
+        names.open_packages.add(f"{root.__name__}.triton_ops")
+    # As in the real package, logging through the module gives an unconfigured root logger a handler.
+    logging.debug("Looking for the custom ops of %s", root.__name__)
+    # Their native module cannot load beside a CPU build of Paddle, and the package goes on without them.
+    if paddle.is_compiled_with_cuda():
+        names.declare(vars(root), contents.custom_ops)
+
+
+def _load_unmodelled(root: ModuleType, library: str) -> None:
+    if library == "hybrid_ep":
+        os.environ["HYBRID_EP_SKIP_DEEP_EP"] = "1"
+    names.open_packages.add(f"{root.__name__}.{library}")
+    module = importlib.import_module(f"{root.__name__}.{library}")
+    # As if it had been moved, like the others.
+    module.__name__ = library
+    setattr(root, library, module)
 
 
 def _load(root: ModuleType, library: str, generation: Generation) -> None:

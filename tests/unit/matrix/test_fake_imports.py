@@ -42,7 +42,9 @@ def test_libraries_load_eagerly_and_are_moved_and_the_proxy_stays_on(cell, name)
             with pytest.raises(ModuleNotFoundError):
                 importlib.import_module(library)
         assert {"deep_gemm_cpp", "deep_ep_cpp"} <= set(sys.modules)
-        assert sys.meta_path.count(FINDER) == 2
+        # One each for deep_gemm and deep_ep, and for hybrid_ep, sonicmoe and cudnn where they load.
+        left_on = {"paddlefleet.ops": (2, 3), "paddlefleet_ops": (3, 5)}[name]
+        assert sys.meta_path.count(FINDER) == left_on[sys.version_info >= (3, 12)]
 
 
 def test_on_a_cpu_there_is_no_gate_and_a_dotted_import_runs_the_library_raw():
