@@ -4,7 +4,7 @@ import inspect
 from importlib import import_module
 from typing import Any, NoReturn
 
-from opmatrix_fakes import gemm, machine
+from opmatrix_fakes import gemm, machine, names
 
 machine.reach("deep_gemm_cpp")
 
@@ -37,10 +37,6 @@ class _Native:
         return getattr(import_module(self._module), self.__name__)
 
 
-def _not_faked(*arguments: Any, **keywords: Any) -> NoReturn:
-    raise NotImplementedError("opmatrix's fake deep_gemm computes FP8 GEMMs only. Run this call on a GPU.")
-
-
 fp8_gemm_nt = fp8_fp4_gemm_nt = _Native("dense", "fp8_gemm_nt")
 fp8_gemm_nn = fp8_fp4_gemm_nn = _Native("dense", "fp8_gemm_nn")
 fp8_gemm_tn = fp8_fp4_gemm_tn = _Native("dense", "fp8_gemm_tn")
@@ -56,11 +52,18 @@ get_tma_aligned_size = _Native("scales", "get_tma_aligned_size")
 get_mn_major_tma_aligned_tensor = _Native("scales", "get_mn_major_tma_aligned_tensor")
 get_mn_major_tma_aligned_packed_ue8m0_tensor = _Native("scales", "get_mn_major_tma_aligned_packed_ue8m0_tensor")
 
-# These exist so that code which imports them loads as it does on a GPU host.
-bf16_gemm_nt = bf16_gemm_nn = bf16_gemm_tn = bf16_gemm_tt = _not_faked
-m_grouped_bf16_gemm_nt_contiguous = m_grouped_bf16_gemm_nn_contiguous = m_grouped_bf16_gemm_nt_masked = _not_faked
-k_grouped_bf16_gemm_tn_contiguous = einsum = fp8_einsum = _not_faked
-fp8_mqa_logits = fp8_paged_mqa_logits = get_paged_mqa_logits_metadata = _not_faked
+names.declare(
+    globals(),
+    """
+    bf16_gemm_nt bf16_gemm_nn bf16_gemm_tn bf16_gemm_tt k_grouped_bf16_gemm_tn_contiguous
+    m_grouped_bf16_gemm_nt_contiguous m_grouped_bf16_gemm_nn_contiguous m_grouped_bf16_gemm_nt_masked
+    cublaslt_gemm_nt cublaslt_gemm_nn cublaslt_gemm_tn cublaslt_gemm_tt
+    einsum fp8_einsum fp8_gemm_nt_skip_head_mid tf32_hc_prenorm_gemm
+    fp8_mqa_logits fp8_paged_mqa_logits fp8_fp4_mqa_logits fp8_fp4_paged_mqa_logits get_paged_mqa_logits_metadata
+    set_block_size_multiple_of set_ignore_compile_dims
+    """,
+    owner="deep_gemm",
+)
 
 
 def set_num_sms(new_num_sms: int) -> None:

@@ -3,9 +3,11 @@
 import os
 from typing import Any
 
+from opmatrix_fakes import names
 from opmatrix_fakes.ep.buffer import BaseBuffer, Tensor
 from opmatrix_fakes.ep.config import FORK, Config
 from opmatrix_fakes.ep.events import EventOverlap, finish
+from opmatrix_fakes.unmodelled import NotModelled
 
 __opmatrix_fake__ = True
 
@@ -63,7 +65,7 @@ class Buffer(BaseBuffer):
         allocate_on_comm_stream: bool = False,
         skip_x_record_stream: bool = False,
     ) -> tuple[Any, ...]:
-        event = finish(previous_event, async_finish, allocate_on_comm_stream)
+        event = finish(self.flavour, previous_event, async_finish, allocate_on_comm_stream)
         layout = (num_tokens_per_rank, is_token_in_rank, num_tokens_per_expert)
         received = self._dispatch(x, handle, layout, topk_idx, topk_weights, expert_alignment, config, num_worst_tokens)
         return (*received, event)
@@ -80,7 +82,7 @@ class Buffer(BaseBuffer):
         allocate_on_comm_stream: bool = False,
         skip_x_record_stream: bool = False,
     ) -> tuple[Any, ...]:
-        event = finish(previous_event, async_finish, allocate_on_comm_stream)
+        event = finish(self.flavour, previous_event, async_finish, allocate_on_comm_stream)
         assert not isinstance(bias, tuple) or len(bias) == 2, "bias is one tensor or a pair"
         biases = [each for each in (bias if isinstance(bias, tuple) else [bias]) if each is not None]
         return (*self._combine(x, handle, topk_weights, biases, config), event)
@@ -132,7 +134,7 @@ class Buffer(BaseBuffer):
         from opmatrix_fakes.ep import low_latency
 
         if use_logfmt:
-            raise NotImplementedError("The fake deep_ep has no LogFMT compression. Pass use_logfmt=False.")
+            raise NotModelled("deep_ep's LogFMT compression", "Pass use_logfmt=False.")
         self._check_queue_depth(handle[2])
         return low_latency.combine(
             self._live_runtime(),
@@ -156,3 +158,14 @@ class Buffer(BaseBuffer):
         assert self.nvshmem_qp_depth >= 2 * (max_tokens + 1), (
             f"{max_tokens} tokens for each rank need NVSHMEM_QP_DEPTH >= {2 * (max_tokens + 1)}"
         )
+
+
+names.declare_methods(
+    Buffer,
+    globals(),
+    """
+    get_comm_stream get_local_buffer_tensor internode_dispatch internode_combine
+    low_latency_update_mask_buffer low_latency_query_mask_buffer low_latency_clean_mask_buffer
+    """,
+    owner="deep_ep",
+)

@@ -113,7 +113,8 @@ def _flag(library: Library) -> str:
 
 def _add_unmodelled(root: ModuleType, contents: Contents) -> None:
     modelled = {"HardwareIncompatibleBlocker": HardwareIncompatibleBlocker, "get_cuda_version": machine.cuda_version}
-    vars(root).update(names.public(names.submodule(vars(root), "utils", UTILITIES, **modelled)))
+    names.submodule(vars(root), "utils", exported=UTILITIES).update(modelled)
+    vars(root).update(modelled)
     if contents.has_triton_ops:
         names.open_packages.add(f"{root.__name__}.triton_ops")
     # As in the real package, logging through the module gives an unconfigured root logger a handler.

@@ -27,18 +27,15 @@ def declare_methods(kind: type, namespace: Namespace, names: str, owner: str) ->
         setattr(kind, name, _function(f"{owner}.{kind.__name__}.{name}", namespace))
 
 
-def submodule(parent: Namespace, name: str, names: str = "", **modelled: object) -> Namespace:
-    """A module that its parent imports at once, and whose names are known."""
+def submodule(parent: Namespace, name: str, names: str = "", *, exported: str = "", **modelled: object) -> Namespace:
+    """A module that its parent imports at once. The parent has the `exported` names too."""
     module = _module(ModuleSpec(f"{parent['__name__']}.{name}", None, is_package=True), parent["__file__"])
-    declare(vars(module), names)
-    vars(module).update(modelled)
     parent[name] = sys.modules[module.__name__] = module
-    return vars(module)
-
-
-def public(namespace: Namespace) -> Namespace:
-    """What `import *` takes."""
-    return {name: value for name, value in namespace.items() if not name.startswith("_")}
+    namespace = vars(module)
+    namespace.update(modelled)
+    declare(namespace, names)
+    parent.update({each: namespace[each] for each in declare(namespace, exported)})
+    return namespace
 
 
 class OpenPackages:

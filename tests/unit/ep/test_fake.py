@@ -238,3 +238,31 @@ def test_mistakes_that_take_two_ranks(libraries):
         return built_in.combine(rows.astype("float32"), handle)[0].numpy()[:, 0].tolist()
 
     assert run_ranks(rank) == [[0, 1], [0, 1]]
+
+
+WAITS = pytest.mark.parametrize("wait", ["calc_stream_wait", "comm_stream_wait"])
+
+
+@WAITS
+def test_a_groups_stream_waits_for_an_event_taken_from_a_stream(libraries, wait):
+    fork, built_in = libraries["new"], libraries["paddle"]
+    for event in (
+        fork.get_event_from_comm_stream(0),
+        built_in.get_event_from_calc_stream(0),
+        built_in.get_event_from_custom_stream(object()),
+    ):
+        assert getattr(event, wait)(0) is None
+        with pytest.raises(TypeError, match="integer"):
+            getattr(event, wait)(group(2))
+
+
+@WAITS
+def test_of_a_buffers_events_it_waits_only_for_the_built_ins(libraries, wait):
+    def events(provider, async_finish=True):
+        buffer = libraries[provider].Buffer(group(2), BIG)
+        return buffer.get_dispatch_layout(tensor([[0]], np.int64), 2, async_finish=async_finish)[-1], buffer.capture()
+
+    assert [getattr(event, wait)(0) for event in events("paddle")] == [None, None]
+    for event in (*events("new"), events("paddle", async_finish=False)[0]):
+        with pytest.raises(AttributeError, match=wait):
+            getattr(event, wait)(0)

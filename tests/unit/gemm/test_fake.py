@@ -208,7 +208,7 @@ REFUSALS = {
         (lambda b: dense(b, a=b.ones(8, 128)[:1]), TypeError, "is a pair"),
         (lambda b: b.library.per_channel_cast_to_fp8(b.zeros(100, 8), False), AssertionError, None),
         (lambda b: b.library.pack_ue8m0_to_int(b.bridge.tensor(np.float32([1, 1, 1, 3]))), AssertionError, None),
-        (lambda b: b.library.bf16_gemm_nt(None, None, None), NotImplementedError, "FP8 GEMMs only"),
+        (lambda b: b.library.bf16_gemm_nt(None, None, None), NotImplementedError, "deep_gemm.bf16_gemm_nt exists"),
     ],
 }
 

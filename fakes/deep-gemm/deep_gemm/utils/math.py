@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from opmatrix_fakes import names
+
 __opmatrix_fake__ = True
 __all__ = [
     "align",
@@ -14,6 +16,9 @@ __all__ = [
     "per_token_cast_to_fp8",
     "unpack_ue8m0_from_int",
 ]
+__all__ += names.declare(
+    globals(), "cast_back_from_fp4 per_custom_dims_cast_to_fp8 per_token_cast_to_fp4 transpose_packed_fp4", "deep_gemm"
+)
 
 
 def _casts() -> Any:

@@ -14,7 +14,7 @@ from .config import (
     require,
     require_whole_nodes,
 )
-from .events import EventHandle, EventOverlap, finish
+from .events import EventOverlap, finish, record
 
 Tensor = Any
 
@@ -73,9 +73,9 @@ class BaseBuffer:
         assert new_num_sms % 2 == 0, "The number of SMs must be even"
         cls.num_sms = new_num_sms
 
-    @staticmethod
-    def capture() -> EventOverlap:
-        return EventOverlap(EventHandle())
+    @classmethod
+    def capture(cls) -> EventOverlap:
+        return record(cls.flavour)
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -101,7 +101,7 @@ class BaseBuffer:
     ) -> tuple[Any, ...]:
         from . import layout
 
-        event = finish(previous_event, async_finish, allocate_on_comm_stream)
+        event = finish(self.flavour, previous_event, async_finish, allocate_on_comm_stream)
         return (*layout.count(topk_idx, num_experts, self._live_runtime().ranks), event)
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:

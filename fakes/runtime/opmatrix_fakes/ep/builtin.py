@@ -1,16 +1,30 @@
 """A fake of paddle.distributed.communication.deep_ep. It runs under that name, so its imports are absolute."""
 
 import os
+import sys
 from typing import Any
 
+from opmatrix_fakes import names
 from opmatrix_fakes.ep.buffer import BaseBuffer, Tensor
 from opmatrix_fakes.ep.config import BUILT_IN, Config, require
-from opmatrix_fakes.ep.events import EventOverlap, capture_stream, finish
+from opmatrix_fakes.ep.events import EventOverlap, capture_custom_stream, capture_stream, finish
+from opmatrix_fakes.unmodelled import NotModelled
 
-__all__ = ["Buffer", "Config", "EventOverlap", "get_event_from_calc_stream", "get_event_from_comm_stream"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EventOverlap",
+    "get_event_from_calc_stream",
+    "get_event_from_comm_stream",
+    "get_event_from_custom_stream",
+]
 __opmatrix_fake__ = True
 
 get_event_from_calc_stream = get_event_from_comm_stream = capture_stream
+get_event_from_custom_stream = capture_custom_stream
+__all__ += names.declare(globals(), "M2NBuffer")
+# The real one is a package, with these names spread over two modules.
+buffer = utils = sys.modules[f"{__name__}.buffer"] = sys.modules[f"{__name__}.utils"] = sys.modules[__name__]
 
 
 class Buffer(BaseBuffer):
@@ -50,7 +64,7 @@ class Buffer(BaseBuffer):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, ...]:
-        event = finish(previous_event, async_finish, allocate_on_comm_stream)
+        event = finish(self.flavour, previous_event, async_finish, allocate_on_comm_stream)
         layout = (num_tokens_per_rank, is_token_in_rank, num_tokens_per_expert)
         return (*self._dispatch(x, handle, layout, topk_idx, topk_weights, expert_alignment, config), event)
 
@@ -64,7 +78,7 @@ class Buffer(BaseBuffer):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, ...]:
-        event = finish(previous_event, async_finish, allocate_on_comm_stream)
+        event = finish(self.flavour, previous_event, async_finish, allocate_on_comm_stream)
         return (*self._combine(x, handle, topk_weights, [], config), event)
 
     def low_latency_dispatch(
@@ -84,7 +98,7 @@ class Buffer(BaseBuffer):
         if isinstance(expertwise_scale, int):
             raise TypeError("The third argument of the built-in low_latency_dispatch is expertwise_scale. Pass None.")
         if expertwise_scale is not None:
-            raise NotImplementedError("The fake deep_ep has no int8 quantisation. Pass expertwise_scale=None.")
+            raise NotModelled("deep_ep's int8 quantisation", "Pass expertwise_scale=None.")
         require(num_per_channel in (128, -1), "num_per_channel is 128, or -1 for one scale in each token")
         return low_latency.dispatch(
             self._live_runtime(),
@@ -122,3 +136,15 @@ class Buffer(BaseBuffer):
             async_finish=async_finish,
             hooked=return_recv_hook,
         )
+
+
+names.declare_methods(
+    Buffer,
+    globals(),
+    """
+    internode_dispatch internode_combine
+    get_low_latency_nvl_size_hint_two_stage get_low_latency_rdma_size_hint_two_stage
+    low_latency_dispatch_two_stage low_latency_combine_two_stage clean_low_latency_two_stage_buffer
+    """,
+    owner=__name__,
+)

@@ -102,6 +102,8 @@ class Flavour(NamedTuple):
     copies_with_tma: bool
     # FastDeploy gives the built-in a single queue pair for all of a rank's experts.
     shares_queue_pairs: bool
+    # Whether a Buffer's events are Paddle's own, for which a group's streams can wait.
+    paddle_events: bool
 
 
 _ONE_NODE_DISPATCH = {2: (16, 256, 6, 128), 4: (16, 256, 6, 128), 8: (6, 256, 6, 128)}
@@ -130,6 +132,7 @@ FORK = Flavour(
     any_scales=True,
     copies_with_tma=True,
     shares_queue_pairs=False,
+    paddle_events=False,
 )
 
 BUILT_IN = Flavour(
@@ -154,4 +157,5 @@ BUILT_IN = Flavour(
     any_scales=False,
     copies_with_tma=False,
     shares_queue_pairs=True,
+    paddle_events=True,
 )

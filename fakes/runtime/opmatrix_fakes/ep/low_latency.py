@@ -80,7 +80,8 @@ def dispatch(
     # The scales are column-major in their last two axes.
     received = (rows, tensors[-1].transpose([0, 2, 1])) if use_fp8 else rows
     handle = (source, ranges, max_tokens, hidden, experts)
-    return received, counts, handle, finish(None, async_finish), _now_or_later(runtime, receive, hooked)
+    event = finish(runtime.flavour, None, async_finish)
+    return received, counts, handle, event, _now_or_later(runtime, receive, hooked)
 
 
 def combine(
@@ -112,7 +113,8 @@ def combine(
     total = weigh(by_expert, indices, to_numpy(topk_weights))
     combined = to_tensor(total) if out is None else out
     _write(combined, poisoned(total.shape, total.dtype))
-    return combined, finish(None, async_finish), _now_or_later(runtime, lambda: _write(combined, total), hooked)
+    event = finish(runtime.flavour, None, async_finish)
+    return combined, event, _now_or_later(runtime, lambda: _write(combined, total), hooked)
 
 
 def next_combine_buffer(runtime: Runtime, handle: tuple[Any, ...]) -> Tensor:
