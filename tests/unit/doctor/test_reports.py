@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 import sysconfig
 
 import pytest
@@ -148,9 +149,10 @@ def test_a_root_handler_leaks_logs(site, doctor):
     site.prepend("paddlefleet/ops/__init__.py", "import logging\nlogging.root.addHandler(logging.StreamHandler())")
     result = doctor()["ops/old"]
     assert result.status == "passed"
+    sonicmoe = "quack, sonicmoe, " if sys.version_info >= (3, 12) else ""
     assert result.data["effects"] == [
         "adds a StreamHandler to the root logger",
-        "leaves Paddle's torch proxy on for deep_ep, deep_gemm, triton",
+        f"leaves Paddle's torch proxy on for deep_ep, deep_gemm, {sonicmoe}triton",
     ]
 
 

@@ -37,7 +37,8 @@ def test_an_applications_global_proxy_stays_global():
 def test_the_proxy_is_off_again_when_nothing_loaded():
     with inject("both", "sm80"):
         assert opmatrix.resolve("deep_ep").provider is None
-        assert FINDER not in sys.meta_path
+        # From Python 3.12, paddlefleet_ops itself leaves it on once, for cudnn.
+        assert sys.meta_path.count(FINDER) == int(sys.version_info >= (3, 12))
 
 
 @pytest.mark.parametrize("saved", [None, ModuleType("torch")])
