@@ -4,9 +4,15 @@ from typing import Any
 
 import paddle
 
+from opmatrix_fakes.unmodelled import unmodelled
+
 from .cute import interface as cute
 
 __opmatrix_fake__ = True
+
+flash_attn_combine = unmodelled("flash_mask.flash_attn_combine")
+flash_attn_func = unmodelled("flash_mask.flash_attn_func")
+flash_attn_varlen_func = unmodelled("flash_mask.flash_attn_varlen_func")
 
 
 def flashmask_attention(

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 MARK = "__opmatrix_fake__"
 VERSION_MARK = "+opmatrix.fake"
+_FACADE = "flash_mask_facade"
+# PaddleFleet's own layers call attention's two passes directly.
+_ATTENTION_PASSES = ("_flash_attn_fwd", "_flash_attn_bwd")
 
 
 def own_attributes(value: object) -> dict[str, Any]:
@@ -45,6 +48,8 @@ def identify(value: object) -> tuple[str, str] | None:
     if namespace is None or namespace.get(MARK) is not True:
         return None
     name, file = str(namespace["__name__"]), Path(str(namespace["__file__"]))
+    if name.endswith(f".{_FACADE}") and _has_function(value, namespace, "flashmask_attention"):
+        return identify(namespace.get("_flashmask_attention"))
     for operator in OPERATORS.values():
         if name == operator.builtin:
             return operator.name, "paddle"
@@ -75,7 +80,9 @@ def _namespace(value: object) -> dict[str, object] | None:
 
 
 def _has_function(value: object, namespace: dict[str, object], function: str) -> bool:
-    return function in namespace if issubclass(type(value), ModuleType) else namespace.get(function) is value
+    if issubclass(type(value), ModuleType):
+        return function in namespace
+    return any(namespace.get(name) is value for name in (function, *_ATTENTION_PASSES))
 
 
 def _provider(file: Path, library: str) -> str:

@@ -37,6 +37,7 @@ def simulate(host: Host, fault: Fault) -> Iterator[None]:
     attention = _builtin_attention(host)
     for owner in (sys.modules[_ATTENTION_MODULE], paddle.nn.functional):
         patches[owner, "flashmask_attention"] = attention
+    patches.update(_attention_backends(host))
 
     machine = importlib.import_module("opmatrix_fakes.machine")
     machine.trouble.update(fault.trouble)
@@ -118,6 +119,18 @@ def _builtin_attention(host: Host) -> Callable[..., Any]:
 
     vars(flashmask_attention).update({MARK: True, "__opmatrix_builtin__": "flashmask_attention"})
     return flashmask_attention
+
+
+def _attention_backends(host: Host) -> dict[tuple[Any, str], Any]:
+    """A GPU build enables them all, so that `flash_attention` reaches its kernels and not Paddle's plain arithmetic."""
+    backends = sys.modules.get("paddle.nn.attention.sdpa")
+    if host.capability is None or backends is None:
+        return {}
+    return {
+        (backends, "_backend_enabled"): dict.fromkeys(backends._backend_enabled, True),
+        # There is no fake of the memory-efficient kernel, which serves the larger heads.
+        (sys.modules[_ATTENTION_MODULE], "_select_sdp_cuda"): lambda dim: "flash_attn" if dim <= 256 else "math",
+    }
 
 
 def _proxy_names() -> dict[tuple[Any, str], Any]:

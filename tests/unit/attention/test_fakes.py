@@ -57,13 +57,13 @@ def test_its_own_kernel_marks_empty_rows_with_minus_infinity(host, version):
     [(2, 16, masks.full(10, 8)), (4, 160, masks.full(10, 8)), (4, 16, masks.global_sliding_window(10, 1, 1, 1))],
     ids=["default flag", "head dimension", "four columns"],
 )
-def test_the_fallback_is_silent_and_has_fa2s_padded_lse(version, dim, mask, capsys):
+def test_the_fallback_is_silent_and_has_fa2s_lse(version, dim, mask, capsys):
     with flash_mask(flag=version) as library:
         capsys.readouterr()
         _, lse = library.cute.flashmask_attention(*operands(dim=dim), indices(mask), return_softmax_lse=True)
         assert flag() == version
     assert capsys.readouterr() == ("", "")
-    assert lse.shape == [1, 2, 128] and np.isnan(values(lse)[..., 10:]).all()
+    assert lse.shape == [1, 2, 10]
     assert np.isposinf(values(lse)[..., 8:10]).all() == (mask.indices.shape[3] == 2)
 
 

@@ -11,7 +11,25 @@ from opmatrix.matrix.faults import BUILTIN_DEEP_EP
 
 # From a module of opmatrix_fakes to the functions of paddle._C_ops that it has, under the same names.
 KERNELS = {
-    "attention.builtin": ("flash_attn", "flashmask_attention", "flashmask_attention_v2"),
+    "attention.builtin": (
+        "calc_reduced_attn_scores",
+        "flash_attn",
+        "flash_attn_grad",
+        "flash_attn_qkvpacked",
+        "flash_attn_qkvpacked_grad",
+        "flash_attn_unpadded",
+        "flash_attn_unpadded_grad",
+        "flash_attn_v3",
+        "flash_attn_v3_grad",
+        "flash_attn_v3_varlen",
+        "flash_attn_v3_varlen_grad",
+        "flash_attn_varlen_qkvpacked",
+        "flash_attn_varlen_qkvpacked_grad",
+        "flashmask_attention",
+        "flashmask_attention_grad",
+        "flashmask_attention_v2",
+        "flashmask_attention_v2_grad",
+    ),
 }
 
 # From a module's name in Paddle to its source in opmatrix_fakes.
