@@ -18,6 +18,7 @@ OLD_PROXY_NAMES = (
     "paddle.compat.use_torch_proxy_guard",
 )
 BUILTIN_DEEP_EP = "paddle.distributed.communication.deep_ep"
+BUILTIN_DEEP_GEMM = "paddle.incubate.fp8.deep_gemm"
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,12 @@ FAULTS = {
             "Paddle has retired its built-in deep_ep.",
             ("new@sm100", "neither@sm100"),
             paddle_lacks=(BUILTIN_DEEP_EP,),
+        ),
+        Fault(
+            "no-builtin-deep-gemm",
+            "Paddle has retired its built-in deep_gemm.",
+            ("new@sm100", "neither@sm100"),
+            paddle_lacks=(BUILTIN_DEEP_GEMM,),
         ),
         Fault(
             "ctrl-c",
