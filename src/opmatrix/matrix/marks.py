@@ -51,7 +51,7 @@ def identify(value: object) -> tuple[str, str] | None:
     if name.endswith(f".{_FACADE}") and _has_function(value, namespace, "flashmask_attention"):
         return identify(namespace.get("_flashmask_attention"))
     for operator in OPERATORS.values():
-        if name == operator.builtin:
+        if f"{name}.".startswith(f"{operator.builtin}."):
             return operator.name, "paddle"
         if {operator.library, f"{operator.library}_cpp"} & set(name.split(".")):
             # A package that imports does not show that its function does.

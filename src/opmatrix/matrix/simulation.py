@@ -15,7 +15,7 @@ from typing import Any
 from opmatrix.matrix.answers import ANSWERS, CUDA_VERSION, Answers
 from opmatrix.matrix.faults import NEW_PROXY_NAMES, OLD_PROXY_NAMES, Fault
 from opmatrix.matrix.hosts import Host
-from opmatrix.matrix.inject.kernels import BUILTIN_MODULES, BuiltinFinder
+from opmatrix.matrix.inject.kernels import BUILTIN_MODULES, FRONT_ENDS, BuiltinFinder
 from opmatrix.matrix.marks import MARK, is_fake
 
 _ATTENTION_MODULE = "paddle.nn.functional.flash_attention"
@@ -97,8 +97,8 @@ def _stand_in(real: Callable[..., Any], method: Callable[..., Any]) -> Callable[
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals
         name = caller.get("__name__", "")
-        # Paddle's own code must hear the truth, or it would start CUDA. Its attention front end is the exception.
-        if _current is None or (_in_paddle(name) and name != _ATTENTION_MODULE and MARK not in caller):
+        # Paddle's own code must hear the truth, or it would start CUDA. The kernels' front ends are the exception.
+        if _current is None or (_in_paddle(name) and name not in FRONT_ENDS and MARK not in caller):
             return real(*args, **kwargs)
         return method(_current, real, *args, **kwargs)
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import paddle
 
+from ..unmodelled import NotModelled
+
 HOPPER, BLACKWELL = 9, 10
 Pair = tuple[Any, Any]
 
@@ -48,7 +50,7 @@ def is_row_major(tensor: Any) -> bool:
 def require_operand(tensor: Any, *, k_major: bool) -> None:
     require(is_row_major(tensor) or not k_major, "this operand must be K-major")
     if tensor.dtype == paddle.int8 and architecture() == BLACKWELL:
-        raise NotImplementedError("opmatrix's fake deep_gemm does not compute FP4. Run this call on a GPU.")
+        raise NotModelled("deep_gemm's FP4 product")
     require(tensor.dtype == paddle.float8_e4m3fn, "operands must be float8_e4m3fn")
 
 

@@ -50,7 +50,7 @@ def prepare(problem: Problem, library: Library, name: str) -> Call:
     else:
         a = _operand(problem.a, problem, library, case.form[0] == "t", case.scales == "column-major")
         b = _operand(problem.b, problem, library, case.form[1] == "n", case.scales == "transposed")
-    call = Call(a, b, *_output(problem, bridge))
+    call = Call(a, b, *_output(problem, library))
 
     if case.call == "k-grouped":
         call.more.append(list(case.groups))
@@ -73,7 +73,7 @@ def _operand(operand: Quantised, problem: Problem, library: Library, transposed:
         # Blackwell reads a matrix that really is stored the other way round. Hopper takes only a view.
         return (bridge.tensor if library.blackwell else bridge.column_major)(codes.T), bridge.column_major(scales.T)
     strided = case.strided and not library.ignores_row_strides(case)
-    tensor = bridge.strided(codes, (case.k + _MARGIN, 1)) if strided else _matrix(codes, bridge)
+    tensor = bridge.strided(codes, (case.k + _MARGIN, 1)) if strided else _matrix(codes, library)
     if case.scales == "packed":
         return tensor, bridge.column_major(pack_ue8m0(scales), align=4)
     if by_column:
@@ -89,21 +89,24 @@ def _joined_along_k(operand: Quantised, ks: tuple[int, ...], library: Library, o
     return bridge.tensor(flat), bridge.tensor(scales.T) if old else bridge.column_major(scales)
 
 
-def _output(problem: Problem, bridge: Bridge) -> tuple[Tensor, Tensor | None]:
+def _output(problem: Problem, library: Library) -> tuple[Tensor, Tensor | None]:
     """Full of NaN unless it is also c, so that an element shows if it is not written, or is read."""
+    bridge = library.subject.bridge
     in_place = problem.addend is not None and problem.case.add == "in-place"
     start = np.full(problem.shape, problem.addend if in_place else np.nan, problem.dtype)
     if not problem.case.strided:
-        return _matrix(start, bridge), None
+        return _matrix(start, library), None
     wider = np.full([size + _MARGIN for size in start.shape], _UNTOUCHED, np.float32).astype(start.dtype)
     wider[: len(start), : start.shape[1]] = start
     surroundings = bridge.tensor(wider)
     return bridge.view(surroundings, start.shape, (wider.shape[1], 1)), surroundings
 
 
-def _matrix(array: Array, bridge: Bridge) -> Tensor:
-    """Paddle gives a new empty tensor no last stride of 1, which the library would refuse. A slice has one."""
-    if array.size or array.ndim != 2:
+def _matrix(array: Array, library: Library) -> Tensor:
+    """Paddle gives a new empty tensor no last stride of 1, which the library would refuse. A slice has one, but
+    Paddle does not call it contiguous, which is what the first generation asks."""
+    bridge = library.subject.bridge
+    if array.size or array.ndim != 2 or library.has_only_the_old_name("dense"):
         return bridge.tensor(array)
     rows, columns = array.shape
     return bridge.tensor(np.zeros((max(rows, 1), max(columns, _MARGIN)), array.dtype))[:rows, :columns]

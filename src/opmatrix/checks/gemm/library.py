@@ -104,6 +104,8 @@ def on_a_known_gpu(subject: Subject, settings: Settings) -> Iterator[None]:
     """PaddleFleet loads deep_gemm on any GPU from Hopper on, but it has kernels for two generations only."""
     if subject.backend != "impl" and subject.capability and (major := subject.capability[0]) not in (9, 10):
         raise NotRun(f"deep_gemm has kernels for compute capability 9 and 10, not {major}")
+    if subject.provider == "paddle" and subject.capability and subject.capability[0] != 9:
+        raise NotRun("Paddle's own deep_gemm has kernels for compute capability 9 only")
     yield
 
 
