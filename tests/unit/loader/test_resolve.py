@@ -147,7 +147,7 @@ def test_standalone_flash_mask_and_the_builtins_serve_only_when_asked_for(monkey
     with inject("neither+flash_mask"):
         assert opmatrix.resolve("flashmask_attention").provider is None
         assert provider_of(opmatrix.load("flashmask_attention", "standalone")) == "standalone"
-        assert statuses(opmatrix.resolve("deep_gemm", "paddle")) == [("paddle", "absent")]
+        assert statuses(opmatrix.resolve("deep_gemm", "paddle")) == [("paddle", "loaded")]
         for order, version in (("standalone", 4), ("paddle", 2)):
             monkeypatch.setenv("OPMATRIX_FLASHMASK_ATTENTION", order)
             assert opmatrix.flash_attention_version() == version

@@ -13,7 +13,7 @@ from ..tensors import Array, to_tensor
 from . import BLOCK, count_blocks, enforce, read
 
 _FP8_MAX = np.float32(448)
-_LARGEST_FACTOR = np.float32(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+_LARGEST_FACTOR = np.float32(float.fromhex("0x1.FEp127"))
 _EXPONENT = np.uint32(0x7F800000)
 
 
