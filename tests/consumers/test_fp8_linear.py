@@ -75,7 +75,7 @@ def test_fp8_linear_falls_back_on_paddles_deep_gemm():
 
 @pytest.mark.opmatrix(cells="new+flash_mask", hosts="sm90")
 def test_ernies_fused_mlp_on_paddles_deep_gemm(monkeypatch):
-    """An error within the bound can move an FP8 code of the next layer, so each layer is judged on what it was given."""
+    """An error within the bound can move an FP8 code of the next layer, so each is judged on what it was given."""
     import paddle
     from paddleformers.cli.train.ernie_pretrain.models import fp8_linear
 
