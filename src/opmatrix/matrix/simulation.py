@@ -73,6 +73,8 @@ def _tensors_on_the_cpu() -> Iterator[None]:
 def _stand_ins() -> dict[tuple[Any, str], Any]:
     """A stand-in for each simulated function, at every place in Paddle that holds the function."""
     global _table, _table_saw_a_mock
+    import paddle
+
     # The search is too slow to repeat for every cell, but what it finds beside a test's mock must not last.
     if _table and (_current is not None or not _table_saw_a_mock):
         return _table
@@ -80,10 +82,15 @@ def _stand_ins() -> dict[tuple[Any, str], Any]:
     reals: list[Any] = [getattr(owner, name, None) for owner, name in places]
     pairs = zip(reals, places.values(), strict=True)
     by_identity = {id(real): _stand_in(real, method) for real, method in pairs if _is_paddles(real)}
+    natives = {name: real for name, real in vars(paddle._C_ops).items() if inspect.isbuiltin(real)}
+    by_identity = {**{id(real): _operation(name, real) for name, real in natives.items()}, **by_identity}
     names = {name for _, name in places}
     modules = [module for name, module in list(sys.modules.items()) if module and _in_paddle(name)]
     members = [(module, name, value) for module in modules for name, value in list(vars(module).items())]
     _table = {(module, name): by_identity[id(value)] for module, name, value in members if id(value) in by_identity}
+    for name, real in vars(paddle.Tensor).items():
+        if inspect.ismethoddescriptor(real) and name.endswith(("__", "item_dygraph")) and callable(real):
+            _table[paddle.Tensor, name] = _operation(name, real)
     _table_saw_a_mock = any(name in names and callable(value) and not _is_paddles(value) for _, name, value in members)
     return _table
 
@@ -103,6 +110,18 @@ def _stand_in(real: Callable[..., Any], method: Callable[..., Any]) -> Callable[
         return method(_current, real, *args, **kwargs)
 
     return stand_in
+
+
+def _operation(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
+    from opmatrix.matrix.inject.precision import compute
+
+    @functools.wraps(real)
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        if _current is None or _current.host.capability is None:
+            return real(*args, **kwargs)
+        return compute(name, real, args, kwargs)
+
+    return operation
 
 
 def _builtin_attention(host: Host) -> Callable[..., Any]:
@@ -158,7 +177,9 @@ def _place(dotted: str) -> tuple[Any, str]:
 
 
 def _assign(owner: object, name: str, value: object) -> None:
-    if value is _MISSING:
+    if isinstance(owner, type):
+        setattr(owner, name, value)
+    elif value is _MISSING:
         vars(owner).pop(name, None)
     else:
         vars(owner)[name] = value
