@@ -107,7 +107,7 @@ def _in_float32(name: str, real: Callable[..., Any], dtype: Any, args: tuple[Any
     def narrow(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(narrow, value))
-        if not isinstance(value, Tensor) or not value.is_dense() or value.dtype != paddle.float32:
+        if not _holds_float32(value):
             return value
         rounded = _exact_cast(value, dtype)
         return _store(rounded, originals[id(value)]) if id(value) in originals else rounded
@@ -121,6 +121,12 @@ def _in_float32(name: str, real: Callable[..., Any], dtype: Any, args: tuple[Any
     elif not any(_as_dtype(value) in _WIDE for value in operands):
         result = narrow(result)
     return result if out is None else _store(result, out)
+
+
+def _holds_float32(value: Any) -> bool:
+    """A result that was not asked for is a tensor without storage, and a cast of it crashes."""
+    exists = isinstance(value, Tensor) and value.is_dense() and value._is_dense_tensor_hold_allocation()
+    return exists and value.dtype == paddle.float32
 
 
 def _as_dtype(value: object) -> Any:
