@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import paddle
+
 from opmatrix.matrix.faults import Fault
 from opmatrix.matrix.hosts import HOSTS, Host
+from opmatrix.matrix.inject.devices import Devices, GpuPlace, Place, Stream
 from opmatrix.matrix.inject.kernels import KERNELS
+from opmatrix.matrix.inject.precision import compute
 
 CUDA_VERSION = "12.9"
+_CUDNN_VERSION = 90900
 _DEVICES = 8
+_MEMORY = 80 << 30
 _GPU_FLAGS = {"FLAGS_flash_attn_version": 2, "FLAGS_cudnn_deterministic": False}
+_PROFILER_STEPS = ("start", "stop", "nvtx_push", "nvtx_pop", "enable_record_event", "disable_record_event")
+_FAKE_KERNELS = {name: f"opmatrix_fakes.{module}" for module, names in KERNELS.items() for name in names}
 
 Real = Callable[..., Any]
 # From a function's name in Paddle to the method that stands in for it, which gets the real function first.
@@ -28,27 +37,27 @@ def _answers(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-def _fake_kernel(module: str, name: str) -> Callable[..., Any]:
-    def kernel(self: Answers, real: Real, *args: Any, **kwargs: Any) -> Any:
-        if self.host.capability is None:
-            return real(*args, **kwargs)
-        return getattr(importlib.import_module(f"opmatrix_fakes.{module}"), name)(*args, **kwargs)
-
-    return kernel
-
-
-for _module, _names in KERNELS.items():
-    for _name in _names:
-        _answers(f"_C_ops.{_name}")(_fake_kernel(_module, _name))
-
-
 class Answers:
     def __init__(self, host: Host, fault: Fault) -> None:
         self.host = host
         self._device_trouble = fault.trouble.get("device")
-        self._count = _DEVICES if host.capability and not self._device_trouble else 0
+        self.devices = Devices(_DEVICES if host.capability and not self._device_trouble else 0)
         self._flags: dict[str, object] = dict(_GPU_FLAGS) if host.capability else {}
-        self._device = "gpu:0" if self._count else "cpu"
+
+    def gpus(self) -> Devices:
+        """For whatever fails without a GPU."""
+        self._query(RuntimeError)
+        return self.devices
+
+    def operate(self, name: str, real: Real, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one of Paddle's native operations."""
+        if self.host.capability is None:
+            return real(*args, **kwargs)
+        if name in _FAKE_KERNELS:
+            return getattr(importlib.import_module(_FAKE_KERNELS[name]), name)(*args, **kwargs)
+        result = compute(name, real, args, kwargs)
+        self.devices.follow(args, result)
+        return result
 
     @_answers("is_compiled_with_cuda", "base.core.is_compiled_with_cuda")
     def is_compiled_with_cuda(self, real: Real) -> bool:
@@ -56,11 +65,11 @@ class Answers:
 
     @_answers("cuda.is_available", "device.is_available")
     def is_available(self, real: Real) -> bool:
-        return self._count > 0
+        return self.devices.count > 0
 
-    @_answers("cuda.device_count", "device.device_count", "device.cuda.device_count")
+    @_answers("cuda.device_count", "device.device_count", "device.cuda.device_count", "base.core.get_cuda_device_count")
     def device_count(self, real: Real, *kind: object) -> int:
-        return self._count
+        return self.devices.count
 
     @_answers("cuda.get_device_capability", "device.get_device_capability")
     def capability(self, real: Real, device: object = None) -> tuple[int, int]:
@@ -74,30 +83,101 @@ class Answers:
     def properties(self, real: Real, device: object = None) -> SimpleNamespace:
         major, minor = self._query(ValueError)
         name = f"Simulated {self.host.gpu} (opmatrix fake)"
-        return SimpleNamespace(name=name, major=major, minor=minor, total_memory=80 << 30, multi_processor_count=132)
+        return SimpleNamespace(name=name, major=major, minor=minor, total_memory=_MEMORY, multi_processor_count=132)
 
     @_answers("cuda.get_device_name", "device.get_device_name", "device.cuda.get_device_name")
     def device_name(self, real: Real, device: object = None) -> str:
         return str(self.properties(real).name)
 
-    @_answers("device.get_device")
-    def get_device(self, real: Real, *tensor: object) -> Any:
-        return real(*tensor) if tensor else self._device
+    @_answers("base.core.is_bfloat16_supported", "base.core.is_float16_supported")
+    def supports_halves(self, real: Real, place: Any) -> bool:
+        return bool(place.is_gpu_place() or real(place))
 
-    @_answers("device.set_device")
-    def set_device(self, real: Real, device: object) -> Any:
-        kind, _, index = str(device).partition(":")
-        if kind in ("gpu", "cuda"):
-            self._query(ValueError)
-            # Tensors stay where they are; only the answer changes.
-            self._device = f"gpu:{index or 0}"
-            return self._device
-        self._device = str(device)
-        return real(device)
+    @_answers("base.framework._current_expected_place_")
+    def current_place(self, real: Real) -> Any:
+        return self.devices.place if self.devices.count else real()
 
-    @_answers("device.synchronize", "cuda.synchronize", "device.cuda.synchronize")
-    def synchronize(self, real: Real, device: object = None) -> None:
-        """Fake kernels finish before they return."""
+    @_answers("base.framework._set_expected_place")
+    def set_place(self, real: Real, place: Any) -> None:
+        """Tensors are still made on the CPU; only the answers change."""
+        if self.devices.count and (isinstance(place, Place) or place.is_cpu_place()):
+            self.devices.select(place if isinstance(place, Place) else Place("cpu"))
+        else:
+            real(place)
+
+    @_answers("distributed.ParallelEnv.__init__")
+    def read_environment(self, real: Real, environment: Any) -> None:
+        """Paddle asks this class which GPU a bare "gpu" means."""
+        real(environment)
+        if self.host.capability:
+            environment._device_id = int(os.environ.get("FLAGS_selected_gpus", "0").split(",")[0])  # noqa: SIM112
+
+    @_answers("base.core.get_cuda_current_device_id")
+    def current_gpu(self, real: Real) -> int:
+        return self.gpus().gpu
+
+    @_answers("base.core.set_cuda_current_device_id")
+    def set_gpu(self, real: Real, index: int) -> None:
+        self.devices.gpu = self.gpus().index(index)
+
+    @_answers("tensor.creation._to_tensor_non_static")
+    def to_tensor(self, real: Real, data: Any, dtype: Any = None, place: Any = None, stop_gradient: bool = True) -> Any:
+        if not isinstance(place, Place):
+            return real(data, dtype, place, stop_gradient)
+        tensor = real(data, dtype, paddle.CPUPlace(), stop_gradient)
+        self.devices.put(tensor, place)
+        return tensor
+
+    @_answers("nn.Layer._transform")
+    def move_parameter(self, real: Real, layer: Any, tensor: Any, device: Any, dtype: Any, blocking: Any) -> Any:
+        if isinstance(device, Place):
+            self.devices.put(tensor, device)
+        return real(layer, tensor, device, dtype, blocking)
+
+    @_answers("base.core._get_current_stream", "base.core._get_legacy_default_stream")
+    def current_stream(self, real: Real, device: int) -> Stream:
+        return self.gpus().stream(device)
+
+    @_answers("base.core._set_current_stream")
+    def set_stream(self, real: Real, stream: Stream) -> Stream:
+        earlier = self.gpus().stream(stream.place.index)
+        self.devices.streams[stream.place.index] = stream
+        return earlier
+
+    @_answers("base.core._get_stream_from_external")
+    def external_stream(self, real: Real, handle: int, device: int) -> Stream:
+        stream = Stream(device)
+        stream.cuda_stream = stream.raw_stream = handle
+        return stream
+
+    @_answers("device.synchronize", "cuda.synchronize", "device.cuda.synchronize", "base.core._cuda_synchronize")
+    @_answers("Tensor._record_stream", "base.core.cuda_empty_cache", "device.ipc_collect")
+    @_answers(*(f"base.core.nvprof_{step}" for step in _PROFILER_STEPS))
+    def nothing_to_do(self, real: Real, *args: object, **kwargs: object) -> None:
+        """Fake kernels finish before they return, and there is no allocator or profiler to tell."""
+
+    @_answers("base.core.gpu_memory_available")
+    def free_memory(self, real: Real) -> int:
+        return _MEMORY
+
+    @_answers("cuda.mem_get_info")
+    def memory(self, real: Real, device: object = None) -> tuple[int, int]:
+        self._query(ValueError)
+        return _MEMORY, _MEMORY
+
+    @_answers("base.core.default_cuda_generator")
+    def generator(self, real: Real, index: int) -> Any:
+        """The CPU draws every number, so saving and restoring a GPU's state must reach its generator."""
+        self.gpus().index(index)
+        return paddle.base.core.default_cpu_generator()
+
+    @_answers("device.get_cudnn_version")
+    def cudnn_version(self, real: Real) -> int | None:
+        return _CUDNN_VERSION if self.host.capability else None
+
+    @_answers("device.get_available_device")
+    def available_devices(self, real: Real) -> list[str]:
+        return [f"gpu:{index}" for index in range(self.devices.count)]
 
     @_answers("version.cuda_archs")
     def cuda_archs(self, real: Real) -> list[int]:
@@ -105,10 +185,10 @@ class Answers:
         return [10 * major + minor for major, minor in built_for]
 
     @_answers("static.cuda_places")
-    def cuda_places(self, real: Real, device_ids: list[int] | None = None) -> list[str]:
+    def cuda_places(self, real: Real, device_ids: list[int] | None = None) -> list[Place]:
         if self.host.capability is None:
             raise AssertionError("Not compiled with CUDA")
-        return [f"Place(gpu:{index})" for index in (range(self._count) if device_ids is None else device_ids)]
+        return [GpuPlace(index) for index in (range(self.devices.count) if device_ids is None else device_ids)]
 
     @_answers("get_flags")
     def get_flags(self, real: Real, flags: Any) -> Any:

@@ -32,7 +32,9 @@ def test_paddle_itself_still_computes_on_the_cpu():
     paddle.device.synchronize()
     assert paddle.get_device() == "gpu:3"
     layer = paddle.nn.Conv2D(1, 1, 1)
-    assert layer(paddle.ones([1, 1, 2, 2])).place.is_cpu_place()
+    result = layer(paddle.ones([1, 1, 2, 2]))
+    assert result.place.is_gpu_place()
+    assert result.get_tensor()._place().is_cpu_place()
 
 
 def test_gpu_flags_work_beside_real_ones_and_belong_to_the_cell():

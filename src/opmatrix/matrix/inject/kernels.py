@@ -42,6 +42,7 @@ KERNELS = {
         "fused_transpose_wlch_split_quant",
         "fused_weighted_swiglu_act_quant",
     ),
+    "norms": ("fused_rms_norm_ext", "fused_rms_norm_ext_grad", "rms_norm"),
 }
 
 # Paddle's own modules that call those kernels, and so must hear the simulated host.

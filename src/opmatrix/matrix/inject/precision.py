@@ -22,6 +22,9 @@ _NARROW = {**_HALVES, **_FP8}
 _NAMES = {dtype: name for name, dtype in _NARROW.items()}
 _WIDE = (paddle.float32, paddle.float64)
 
+# In paddle.base.core.eager. They call kernels natively, and cannot be run twice.
+BACKWARD_PASSES = ("run_backward", "run_partial_grad")
+
 _NO_TYPE = re.compile(r"kernel with key \(CPU, [^,]*, (\w+)\) of kernel `(\w+)` is not registered")
 _NO_KERNEL = re.compile(r"The kernel `(\w+)` is not registered")
 # A GPU has nearly every kernel in 16 bits. In FP8 it moves values about, and has next to no arithmetic.
@@ -38,9 +41,13 @@ def compute(name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs: 
     """Call the native operation or Tensor method `name` as a GPU would run it."""
     if name == "cast":
         return _exact_cast(*args, **kwargs) if isinstance(args[0], Tensor) else real(*args, **kwargs)
-    tensors = list(_tensors((*args, *kwargs.values())))
-    if tensors and _NAMES.get(tensors[0].dtype) in _HALVES and _is_unfit(name, tensors):
-        return _in_float32(name, real, tensors[0].dtype, args, kwargs)
+    tensors = list(tensors_in((*args, *kwargs.values())))
+    if tensors and _NAMES.get(tensors[0].dtype) in _HALVES:
+        named = dict(zip(_optimisers().get(name, ()), args, strict=False))
+        if isinstance(named.get("master_param"), Tensor):
+            return _step_master(real, named)
+        if _is_unfit(name, tensors):
+            return _in_float32(name, real, tensors[0].dtype, args, kwargs)
     try:
         return real(*args, **kwargs)
     except RuntimeError as error:
@@ -49,8 +56,8 @@ def compute(name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs: 
         missing = _NO_TYPE.search(str(error))
         if missing is None or not _on_a_gpu(kernel=missing[2], dtype=missing[1]):
             raise
-    if name == "run_backward":
-        raise _not_modelled(f"{missing[2]} in {missing[1]}")
+    if name in BACKWARD_PASSES:
+        raise _not_modelled(f"{missing[2]} in {missing[1]}, within a backward pass,")
     return _in_float32(name, real, _NARROW[missing[1]], args, kwargs)
 
 
@@ -84,20 +91,35 @@ def _registry() -> dict[str, list[str]]:
     return dict(paddle.base.core._get_registered_phi_kernels("all"))
 
 
-def _tensors(values: Any) -> Iterator[Any]:
+@functools.cache
+def _optimisers() -> dict[str, list[str]]:
+    """With the names of their arguments."""
+    return {name: names for name, names in paddle._C_ops.get_core_ops_args_info().items() if "master_param" in names}
+
+
+def _step_master(real: Callable[..., Any], named: dict[str, Any]) -> Any:
+    """The CPU's optimisers ignore a parameter's float32 master copy, so small steps would all be rounded away."""
+    parameter, master = named["param"], named["master_param"]
+    plain = {"param": master, "grad": _widened(named["grad"]), "master_param": None, "multi_precision": False}
+    result = real(*(plain.get(name, value) for name, value in named.items()))
+    _assign_out(_exact_cast(master, parameter.dtype), parameter)
+    return (parameter, *result[1:])
+
+
+def tensors_in(values: Any) -> Iterator[Any]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, (list, tuple)):
-            yield from _tensors(value)
+            yield from tensors_in(value)
 
 
 def _in_float32(name: str, real: Callable[..., Any], dtype: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The casts are Paddle's own operations, so the gradient is computed in float32 as well."""
     out = kwargs.pop("out", None)
     operands = (*args, *kwargs.values())
-    wide = {id(tensor): _widened(tensor) for tensor in _tensors(operands) if tensor.dtype == dtype}
-    originals = {id(wide[id(tensor)]): tensor for tensor in _tensors(operands) if id(tensor) in wide}
+    wide = {id(tensor): _widened(tensor) for tensor in tensors_in(operands) if tensor.dtype == dtype}
+    originals = {id(wide[id(tensor)]): tensor for tensor in tensors_in(operands) if id(tensor) in wide}
 
     def widen(value: Any) -> Any:
         if type(value) in (list, tuple):
@@ -115,7 +137,7 @@ def _in_float32(name: str, real: Callable[..., Any], dtype: Any, args: tuple[Any
     result = real(*widen(args), **{key: widen(value) for key, value in kwargs.items()})
     if name == "_setitem_dygraph":
         narrow(wide[id(args[0])])
-    elif isinstance(result, tuple) and any(tensor.dtype == paddle.float32 for tensor in _tensors(operands)):
+    elif isinstance(result, tuple) and any(tensor.dtype == paddle.float32 for tensor in tensors_in(operands)):
         # Beside float32 weights, as in a norm, only the first result is narrow.
         result = (narrow(result[0]), *result[1:])
     elif not any(_as_dtype(value) in _WIDE for value in operands):
@@ -170,7 +192,7 @@ def _exact_cast(tensor: Any, dtype: Any) -> Any:
             bits = values.astype(np.float16)
         else:
             fp8 = getattr(ml_dtypes, _NAMES[result.dtype])
-            largest = float(ml_dtypes.finfo(fp8).max)
+            largest = paddle.finfo(result.dtype).max
             bits = values.clip(-largest, largest).astype(fp8).view(np.int8)
     # Only the storage is exchanged, which keeps the history.
     Tensor(bits).view(result.dtype)._share_buffer_to(result)
