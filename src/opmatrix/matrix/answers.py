@@ -128,6 +128,12 @@ class Answers:
         self.devices.put(tensor, place)
         return tensor
 
+    @_answers("base.framework.EagerParamBase._copy_to")
+    def copy_parameter(self, real: Real, parameter: Any, device: Any, blocking: bool) -> Any:
+        copy = real(parameter, device, blocking)
+        self.devices.follow([device], copy)
+        return copy
+
     @_answers("nn.Layer._transform")
     def move_parameter(self, real: Real, layer: Any, tensor: Any, device: Any, dtype: Any, blocking: Any) -> Any:
         if isinstance(device, Place):

@@ -80,6 +80,7 @@ def test_a_move_copies_unless_the_tensor_is_there():
 def test_a_layer_moves_and_keeps_its_weights():
     layer = paddle.nn.Linear(2, 2)
     weight = layer.weight.numpy()
+    assert layer.weight.pin_memory().place.is_cuda_pinned_place()
     assert layer.to("cpu").weight.place.is_cpu_place()
     assert layer.cuda(2).weight.place == paddle.CUDAPlace(2)
     assert layer.to("gpu")(paddle.eye(2)).tolist() == weight.tolist()
