@@ -167,7 +167,8 @@ def _is_searched(module_name: str) -> bool:
 
 
 def _is_paddles(function: object) -> bool:
-    return inspect.isroutine(function) and in_paddle(getattr(function, "__module__", None) or "")
+    # A native method has no module of its own.
+    return inspect.isroutine(function) and in_paddle(getattr(function, "__objclass__", function).__module__ or "")
 
 
 def _stand_in(real: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
