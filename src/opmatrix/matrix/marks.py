@@ -45,7 +45,7 @@ def identify(value: object) -> tuple[str, str] | None:
     if type(value) is FunctionType and (builtin := vars(value).get("__opmatrix_builtin__")):
         return builtin, "paddle"
     namespace = _namespace(value)
-    if namespace is None or namespace.get(MARK) is not True:
+    if namespace is None or namespace.get(MARK) is not True or "__file__" not in namespace:
         return None
     name, file = str(namespace["__name__"]), Path(str(namespace["__file__"]))
     if name.endswith(f".{_FACADE}") and _has_function(value, namespace, "flashmask_attention"):

@@ -54,12 +54,15 @@ class Cause:
 class Report:
     def __init__(self, review: Review) -> None:
         self._review = review
-        groups = grouped(review.cases, lambda case: (*_place(case), case.finding.fix, case.accepted, case.known))
-        # Within a cause, the plainest scenario that shows it comes first.
-        causes = [
-            Cause(sorted(cases, key=lambda case: (not case.counts, _is_exotic(case)))) for cases in groups.values()
+        # A target that crashed has missed its operator too, and one change mends both.
+        crashes = {(case.label, case.scenario, case.counts) for case in review.cases if case.finding.kind == "escaped"}
+        cases = [
+            case
+            for case in review.cases
+            if case.finding.kind != "missed" or (case.label, case.scenario, case.counts) not in crashes
         ]
-        self._causes = sorted(causes, key=_rank)
+        groups = grouped(cases, lambda case: (*_place(case), case.finding.fix, case.accepted, case.known))
+        self._causes = sorted((Cause(sorted(alike, key=_plainest)) for alike in groups.values()), key=_rank)
 
     def print(self, out: Console) -> None:
         for cause in self._causes:
@@ -125,8 +128,7 @@ class Report:
 
     def _grids(self) -> Iterator[tuple[str, Grid]]:
         """Targets that behave alike share one."""
-        targets, alone = self._review.targets, len(self._review.targets) == 1
-        grids = {label: shown for label, probed in targets.items() if (shown := grid(probed, explain=alone))}
+        grids = {label: shown for label, probed in self._review.targets.items() if (shown := grid(probed))}
         for shown, labels in grouped(grids, grids.__getitem__).items():
             yield ", ".join(labels), shown
 
@@ -148,6 +150,11 @@ def _place(case: Case) -> tuple[str, int, str]:
 
 def _is_exotic(case: Case) -> bool:
     return bool(case.row and case.row.scenario.fault)
+
+
+def _plainest(case: Case) -> tuple[bool, ...]:
+    """The case to show: in a healthy cell, and with the module that holds the line as its target."""
+    return not case.counts, _is_exotic(case), not case.probed.target.spec.startswith(case.finding.file)
 
 
 def _rank(cause: Cause) -> tuple[object, ...]:

@@ -180,6 +180,7 @@ def test_the_cpu_host_refuses_as_a_cpu_build_does_and_lives(error, call):
 @pytest.mark.opmatrix(cells="neither", faults="no-device")
 def test_without_a_device_tensors_are_on_the_cpu():
     assert not paddle.ones([1]).is_cuda
+    assert str(paddle.CUDAPinnedPlace()) == "Place(gpu_pinned)"
     with pytest.raises(OSError, match="CUDA error"):
         paddle.ones([1]).cuda()
 

@@ -201,10 +201,11 @@ class _StandIn(_NativeType):  # type: ignore[misc]
             if name == "CUDAPlace" and not _core.is_compiled_with_cuda():
                 raise RuntimeError("Cannot use CUDAPlace in a CPU build of Paddle.")
             return _REAL[name](*args, **kwargs)
+        # Naming pinned memory takes a GPU build, but no device.
+        if name == "CUDAPinnedPlace" and host.host.capability:
+            return Place("gpu_pinned")
         devices = host.gpus()
-        if name == "CUDAPlace":
-            return GpuPlace(devices.existing(*args))
-        return Place("gpu_pinned") if name in _KINDS else _MADE[name](*args, **kwargs)
+        return GpuPlace(devices.existing(*args)) if name == "CUDAPlace" else _MADE[name](*args, **kwargs)
 
     def __instancecheck__(cls, value: object) -> bool:
         if isinstance(value, Place) and hearing.heard():

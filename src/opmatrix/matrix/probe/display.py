@@ -22,8 +22,8 @@ class Grid(NamedTuple):
     legend: tuple[str, ...]
 
 
-def grid(probed: Probed, explain: bool) -> Grid | None:
-    """The healthy cells, or the faults if only those were chosen. With `explain`, the legend says what was raised."""
+def grid(probed: Probed) -> Grid | None:
+    """The healthy cells, or the faults if only those were chosen. The legend says what was raised."""
     rows = [row for row in probed.rows if not row.scenario.fault] or probed.rows
     if not rows:
         return None
@@ -38,7 +38,7 @@ def grid(probed: Probed, explain: bool) -> Grid | None:
         for (fault, line), alike in grouped(lines, lambda key: (key[1], lines[key])).items()
     ]
     legend = []
-    raising = (row for row in rows if explain and row.outcome.raised and not row.outcome.limit)
+    raising = (row for row in rows if row.outcome.raised and not row.outcome.limit)
     # A gate's message goes on to name the GPU, which would keep like rows apart.
     causes = grouped(raising, lambda row: re.sub(r"( not supported):.*?( \(at |$)", r"\1\2", row.outcome.root_cause))
     for cause, alike_rows in causes.items():

@@ -90,8 +90,9 @@ class Judge:
             self._does_better(scenario.host, operator, provider, got) or self._fumbled(outcome, operator, provider)
         ):
             return
-        failed = [entry for entry in outcome.imports if entry["error"]]
-        stack = next((entry["stack"] for entry in reversed(failed or outcome.imports) if entry["stack"]), None)
+        tries = [entry for entry in outcome.imports if not entry["module"].startswith("paddle.")] or outcome.imports
+        failed = [entry for entry in tries if entry["error"]]
+        stack = next((entry["stack"] for entry in reversed(failed or tries) if entry["stack"]), None)
         got_words = "only Paddle's built-in" if got else "none"
         yield finding_at(
             "missed",

@@ -31,6 +31,8 @@ from opmatrix.matrix.scenarios import Scenario
 from opmatrix.report.text import one_line
 
 _STUB_IN_A_MESSAGE = re.compile(r"\bStub(Base|Module)?\b|<stub ")
+# Gone when the report is read, and another in each run.
+_STAGING_FOLDER = re.compile(r"(?<=\()[^()]*/opmatrix-fakes-\w+/site-\w+/")
 # Keeps the cell from being closed by the garbage collector.
 _entered: list[object] = []
 
@@ -62,7 +64,7 @@ def run_trial(target_fields: dict[str, Any], scenario_fields: dict[str, Any], in
         _describe(error, target, imports.imports, outcome)
 
     for entry in imports.imports:
-        failure = one_line(headline(entry.error)) if entry.error else None
+        failure = _said(entry.error) if entry.error else None
         dropped = blame.dropped_at(entry.error) if entry.error else None
         outcome.imports.append({"module": entry.module, "stack": entry.stack, "error": failure, "dropped_at": dropped})
         if isinstance(entry.error, KeyboardInterrupt) and not outcome.interrupted:
@@ -128,7 +130,7 @@ def _arguments(function: Any, target: Target) -> list[str] | None:
 
 
 def _describe(error: BaseException, target: Target, imports: list[ProviderImport], outcome: Outcome) -> None:
-    outcome.raised = one_line(headline(error))
+    outcome.raised = _said(error)
     outcome.raised_at = list(blame.raised_at(error) or ()) or None
     # A program that answers Ctrl-C by exiting has not swallowed it.
     outcome.interrupted = isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
@@ -139,7 +141,7 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
     outcome.wrong_call = next(filter(None, missing), None)
     cause = causes.innermost(error)
     if cause is not error:
-        outcome.cause, outcome.cause_at = one_line(headline(cause)), list(blame.raised_at(cause) or ()) or None
+        outcome.cause, outcome.cause_at = _said(cause), list(blame.raised_at(cause) or ()) or None
     if isinstance(cause, ModuleNotFoundError) and cause.name and stubs.is_dependency(cause.name):
         outcome.missing = None if blame.raised_by_provider(cause) or cause.name in sys.modules else cause.name
     elif _STUB_IN_A_MESSAGE.search(str(cause)):
@@ -149,6 +151,10 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
         outcome.obstacle = obstacles.failing_import(error, target)
     if hidden := causes.hidden_cause(error, import_errors):
         outcome.hidden_cause = one_line(hidden)
+
+
+def _said(error: BaseException) -> str:
+    return one_line(_STAGING_FOLDER.sub("", headline(error)))
 
 
 def _where(stack: list[blame.Place], target: Target) -> Where:
