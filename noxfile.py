@@ -20,6 +20,7 @@ sys.path.insert(0, str(ROOT / "src"))
 
 import opmatrix.nox  # noqa: E402
 from opmatrix.matrix.cells import CELLS  # noqa: E402
+from opmatrix.matrix.environments import uv  # noqa: E402
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
@@ -40,6 +41,13 @@ def matrix(session: nox.Session) -> None:
     # Hypothesis is not used there, and its plugin would import it once in every cell.
     arguments = ["tests/matrix", "-q", "--tb=short", "-p", "no:hypothesispytest"]
     opmatrix.nox.matrix(session, *arguments, requirements=["coverage>=7.13"] if MEASURING else [])
+
+
+@nox.session(venv_backend="none")
+def consumers(session: nox.Session) -> None:
+    """PaddleFormers, unchanged, in an installed cell and under the probe."""
+    install_consumers(session)
+    opmatrix.nox.matrix(session, "tests/consumers", "-q", "--tb=short", cells=["new+flash_mask"])
 
 
 @nox.session
@@ -129,6 +137,7 @@ def gpu(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Each speed target beside its baseline. Some rows only: -- probe inject"""
     install(session, ".[cpu,nox]")
+    install_consumers(session)
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 
@@ -147,6 +156,14 @@ def table(session: nox.Session) -> None:
 def install(session: nox.Session, project: str, *others: str) -> None:
     # --exact, because a reused environment would keep what is no longer listed.
     session.install("--exact", "--editable", project, *others)
+
+
+def install_consumers(session: nox.Session) -> None:
+    """In a folder of their own, since an environment would take in their heavy dependencies too."""
+    folder = (session.cache_dir / "consumers").absolute()
+    requirements = nox.project.dependency_groups(PROJECT, "consumers")
+    uv("pip", "install", "--python", sys.executable, "--no-deps", "--target", folder, *requirements)
+    session.env["PYTHONPATH"] = str(folder)
 
 
 def run_pytest(session: nox.Session, *arguments: str) -> None:

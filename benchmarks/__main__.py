@@ -14,6 +14,7 @@ from opmatrix.report.tables import print_table
 GROUPS = {
     "matrix": harness.matrix,
     "probe": harness.probe,
+    "folder": harness.folder,
     "inject": harness.injection,
     "startup": harness.startup,
     "attention": references.attention,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import io
 import logging
 import shutil
@@ -52,6 +53,14 @@ def probe() -> Iterator[Row]:
     yield Row("one probe scenario", one, fresh, 1 / 15)
     many, few = medians(scenarios(200), scenarios(20), rounds=3)
     yield Row("200 scenarios against 20", many, few, 11)
+
+
+def folder() -> Iterator[Row]:
+    home = Path(str(importlib.metadata.distribution("paddleformers").locate_file("")))
+    # Status 1, since it has findings.
+    whole = command(sys.executable, "-m", "opmatrix", "probe", "./paddleformers", cwd=home, status=1)
+    ours, fresh = medians(whole, _FRESH_PADDLE, rounds=3)
+    yield Row("probe of all PaddleFormers", ours, fresh, 100)
 
 
 def injection() -> Iterator[Row]:

@@ -36,10 +36,12 @@ def medians(*works: Callable[[], object], rounds: int) -> list[float]:
     return [statistics.median(taken) for taken in times]
 
 
-def command(*words: str | Path, cwd: Path = ROOT, env: Mapping[str, str] | None = None) -> Callable[[], None]:
+def command(
+    *words: str | Path, cwd: Path = ROOT, env: Mapping[str, str] | None = None, status: int = 0
+) -> Callable[[], None]:
     def run() -> None:
         done = subprocess.run(words, cwd=cwd, env=env, capture_output=True, text=True, check=False)
-        if done.returncode:
+        if done.returncode != status or "Traceback" in done.stderr:
             raise SystemExit(f"{' '.join(map(str, words))} failed:\n{done.stdout}{done.stderr}")
 
     return run

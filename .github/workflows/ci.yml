@@ -66,7 +66,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, workflows, rehearse, mutants, torch, package]
+        session: [lint, workflows, consumers, rehearse, mutants, torch, package]
         python: ["3.11"]
         include:
           - { session: tests, python: "3.10" }

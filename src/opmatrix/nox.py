@@ -23,19 +23,21 @@ if TYPE_CHECKING:
     from nox import Session
 
 
-def matrix(session: Session, *pytest_arguments: str, requirements: Sequence[str] = ()) -> None:
-    """Run pytest in each cell, or in those named after `--`, then print one table and one verdict.
+def matrix(
+    session: Session, *pytest_arguments: str, requirements: Sequence[str] = (), cells: Sequence[str] = tuple(CELLS)
+) -> None:
+    """Run pytest in each of `cells`, or in those named after `--`, then print one table and one verdict.
 
     `requirements` are arguments for `uv pip install`, and go once into the environment that all cells share.
     The tests see the variables in `session.env`.
     """
-    arguments = _parser(session).parse_args(session.posargs)
+    arguments = _parser(session, cells).parse_args(session.posargs)
 
     def progress(result: Result) -> None:
         session.log(f"{result.name}: {result.summary}")
 
     try:
-        cells = list(dict.fromkeys(choose("cell", name, CELLS) for name in arguments.cells or CELLS))
+        cells = list(dict.fromkeys(choose("cell", name, CELLS) for name in arguments.cells or cells))
         session.log(f"Installing and testing: {', '.join(cells)}")
         record = run_matrix(
             cells,
@@ -78,9 +80,9 @@ def _conclude(session: Session, record: Record) -> None:
         session.error(f"Failed cells: {failed}")
 
 
-def _parser(session: Session) -> argparse.ArgumentParser:
+def _parser(session: Session, cells: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"nox -s {session.name} --")
-    parser.add_argument("cells", nargs="*", metavar="CELL", help=f"default: all of {', '.join(CELLS)}")
+    parser.add_argument("cells", nargs="*", metavar="CELL", help=f"default: all of {', '.join(cells)}")
     parser.add_argument("--timeout", type=options.seconds, default=CELL_TIMEOUT, metavar="S", help="for each cell")
     options.add_record_options(parser)
     return parser
