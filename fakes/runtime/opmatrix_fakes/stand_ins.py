@@ -8,6 +8,7 @@ import traceback
 from abc import ABCMeta
 from collections.abc import Callable, Collection
 from importlib.machinery import ModuleSpec
+from importlib.metadata import Distribution
 from types import FrameType, ModuleType, resolve_bases
 from typing import Any
 
@@ -76,11 +77,26 @@ def _member(owner: object, owner_name: str, name: str, may_guess: bool) -> Any:
         # An except clause takes real exception classes only.
         member = type(name, (Warning,), {"__opmatrix_fake__": True})
     elif name == "__version__" and may_guess:
-        # Version parsers take real text only.
-        guesses.append(f"{owner_name}.{name} was read")
-        member = "0.0.0" if contrary else "999.0.0"
+        member = _version(owner_name)
     vars(owner)[name] = member
     return member
+
+
+def _version(owner_name: str) -> str:
+    """Version parsers take real text only."""
+    guesses.append(f"the version of {owner_name} was read")
+    return "0.0.0" if contrary else "999.0.0"
+
+
+class StubDistribution(Distribution):
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def read_text(self, filename: str) -> str | None:
+        return f"Name: {self._name}\nVersion: {_version(self._name)}\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        raise FileNotFoundError(f"{self._name} is stood in for, and has no files. Install it.")
 
 
 def _decides(verb: str, otherwise: Callable[..., Any], guess: Callable[[], Any]) -> Callable[..., Any]:

@@ -63,4 +63,5 @@ def _has_fake_name(distribution: Any) -> bool:
 def _could_serve_a_fake_name(finder: Any) -> bool:
     """The path finder, metadata backports, and the finders of editable installs."""
     module = getattr(finder, "__module__", "")
-    return finder is PathFinder or hasattr(finder, "find_distributions") or "editable" in module
+    is_backport = hasattr(finder, "find_distributions") and not module.startswith("opmatrix.")
+    return finder is PathFinder or is_backport or "editable" in module

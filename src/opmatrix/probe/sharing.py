@@ -19,7 +19,7 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, SimpleNamespace
+from types import CodeType
 from typing import Any
 
 from opmatrix import process
@@ -151,11 +151,7 @@ class _Lookups:
             return statement(name, globals, locals, fromlist, level)
 
         builtins.__import__ = import_statement
-        # Two finders, since the cell keeps its own modules' names from any that finds distributions.
-        sys.meta_path[:0] = [
-            SimpleNamespace(find_spec=self.find_spec),
-            SimpleNamespace(find_spec=lambda *arguments: None, find_distributions=self.find_distributions),
-        ]
+        sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         self.asked.add(name)

@@ -45,12 +45,12 @@ def probe(tmp_path, monkeypatch, capsys):
         results = json.loads(record.read_text())["results"] if record.exists() else []
         rows = {result["name"].split()[-1]: result for result in results}
         findings = {
-            (finding["kind"], f"{finding['file']}:{finding['line']}", name)
-            for name, result in rows.items()
+            (finding["kind"], f"{finding['file']}:{finding['line']}", result["name"].split()[-1])
+            for result in results
             for finding in result["data"].get("findings", [])
             if not finding["accepted"]
         }
         out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, rows=rows, findings=findings, out=out, err=err)
+        return SimpleNamespace(status=status, results=results, rows=rows, findings=findings, out=out, err=err)
 
     return run

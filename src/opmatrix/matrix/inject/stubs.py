@@ -6,25 +6,27 @@ import importlib
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
+from importlib.metadata import Distribution, PackageNotFoundError
 from itertools import takewhile
 from types import FrameType
 from typing import Any
 
 from opmatrix.errors import UsageError
-from opmatrix.matrix.distributions import top_level_names
+from opmatrix.matrix.distributions import distribution_names, normalised, top_level_names
 from opmatrix.matrix.inject import source
 from opmatrix.matrix.inject.own_fleet import is_python_half
 from opmatrix.matrix.marks import MARK, own_attributes
 
 _BUILT = re.compile(r"_?version|_C|\w+_(ops|cpp|cuda|ext|pb2)")
-_IMPORT_MACHINERY = re.compile(r"importlib(\._\w+)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.(watch|sharing)")
+_IMPORT_MACHINERY = re.compile(r"importlib(\._\w+|\.metadata)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.(watch|sharing)")
 
 
 def is_unrelated(module: str) -> bool:
-    """Whether the module has nothing to do with the cell."""
-    return is_python_half(module) or module.partition(".")[0] not in {"paddle", "opmatrix", *top_level_names()}
+    """Whether the module, or the distribution, has nothing to do with the cell."""
+    ours = {"paddle", "opmatrix", *top_level_names(), *distribution_names()}
+    return is_python_half(module) or module.partition(".")[0].replace("-", "_") not in ours
 
 
 def checked(option: str, names: str | Iterable[str]) -> list[str]:
@@ -76,11 +78,23 @@ class InferredStubs:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if not any(name.startswith(f"{stubbed}.") for stubbed in self.names):
-            if not (name in self._needed or (is_dependency(name) and _would_stop(sys._getframe(1)))):
+            asker = sys._getframe(1)
+            # Not importlib.util.find_spec, which is how code asks for an optional module.
+            imports = asker.f_back is not None and asker.f_back.f_code.co_name == "_find_and_load_unlocked"
+            if not (name in self._needed or (imports and is_dependency(name) and _stops(ModuleNotFoundError, asker))):
                 return None
             self.names.append(name)
         spec: ModuleSpec = self._loader.spec(name)
         return spec
+
+    def find_distributions(self, context: Any) -> Iterator[Distribution]:
+        """For a version check. Lazy, so it runs only if no finder before it had the distribution."""
+        name, asker = context.name, sys._getframe(1)
+        if not name or asker.f_code.co_name != "from_name" or normalised(name) in distribution_names():
+            return
+        if name in self._needed or _stops(PackageNotFoundError, asker):
+            self.names.append(name)
+            yield runtime().StubDistribution(name)
 
 
 def is_dependency(missing: str) -> bool:
@@ -94,14 +108,12 @@ def is_dependency(missing: str) -> bool:
     return not parent or shared or (_BUILT.fullmatch(last) is not None and MARK not in package)
 
 
-def _would_stop(asker: FrameType) -> bool:
-    # Not importlib.util.find_spec, which is how code asks for an optional module.
-    if asker.f_back is None or asker.f_back.f_code.co_name != "_find_and_load_unlocked":
-        return False
+def _stops(error: type[Exception], asker: FrameType) -> bool:
+    """Whether no line of the user's on the stack would catch it."""
     stack = [(str(frame.f_globals.get("__name__")), frame) for frame, _ in traceback.walk_stack(asker)]
     callers = (entry for entry in stack if not _IMPORT_MACHINERY.fullmatch(entry[0]))
     users = list(takewhile(lambda entry: is_unrelated(entry[0]) and not entry[0].startswith("_pytest"), callers))
     if not users or users[0][0].partition(".")[0] in sys.stdlib_module_names:
         return False
     places = [(frame.f_code.co_filename, frame.f_lineno) for _, frame in users]
-    return not any(source.handler_for(ModuleNotFoundError, *place) for place in places)
+    return not any(source.handler_for(error, *place) for place in places)

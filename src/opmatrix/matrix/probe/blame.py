@@ -43,7 +43,9 @@ def target_stack(target: Target) -> list[Place] | None:
 
 
 def raised_by_provider(error: BaseException) -> bool:
-    return any(_is_providers(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if _is_providers(frame)]
+    # A name that a loaded provider lacks is the caller's mistake, whoever says so.
+    return bool(frames) and not (isinstance(error, AttributeError) and frames[0].f_code.co_name == "__getattr__")
 
 
 def being_imported(error: BaseException) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from importlib.metadata import PackageNotFoundError
 from types import ModuleType
 
 from opmatrix.errors import chain, headline
@@ -26,6 +27,8 @@ def missing_import(error: BaseException, target: Target) -> str | None:
         return f"{where} needs a name from {name}, whose __init__ was skipped: {error}. Leave out that --skip-init."
     if not isinstance(error, ModuleNotFoundError):
         return None
+    if isinstance(error, PackageNotFoundError):
+        return f"{where} needs the distribution {name}, which is not installed. Install it, or add --infer-stubs"
     if name in (target.module, *target.parents):
         return f"There is no module {name} here. Run from your project's folder, or give the file's path."
     return f"{where} imports {name}, which is not installed. Install it, or add {_remedies(name, error, target)}"
