@@ -35,7 +35,10 @@ class Loader:
         self._may_guess = may_guess
 
     def spec(self, name: str) -> ModuleSpec:
-        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        spec = ModuleSpec(name, self, origin=f"<stub>/{name}/__init__.py", is_package=True)  # type: ignore[arg-type]
+        # Code reads __file__, and takes a package without one for a leftover folder.
+        spec.has_location = True
+        return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return StubModule(spec.name, self._may_guess)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 MARK = "__opmatrix_fake__"
 VERSION_MARK = "+opmatrix.fake"
+_OF_A_STUB = "__may_guess__"
 _FACADE = "flash_mask_facade"
 # PaddleFleet's own layers call attention's two passes directly.
 _ATTENTION_PASSES = ("_flash_attn_fwd", "_flash_attn_bwd")
@@ -45,7 +46,7 @@ def identify(value: object) -> tuple[str, str] | None:
     if type(value) is FunctionType and (builtin := vars(value).get("__opmatrix_builtin__")):
         return builtin, "paddle"
     namespace = _namespace(value)
-    if namespace is None or namespace.get(MARK) is not True or "__file__" not in namespace:
+    if namespace is None or namespace.get(MARK) is not True or _OF_A_STUB in namespace:
         return None
     name, file = str(namespace["__name__"]), Path(str(namespace["__file__"]))
     if name.endswith(f".{_FACADE}") and _has_function(value, namespace, "flashmask_attention"):

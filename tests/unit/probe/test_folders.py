@@ -89,6 +89,35 @@ def test_the_version_of_a_missing_dependency_is_stood_in_for_unless_guarded(prob
     assert "add --infer-stubs" in probe({}, "moe.py", ONE).err
 
 
+def test_a_dependency_is_needed_where_the_guards_fallback_does_not_exist(probe):
+    files = {
+        "app/__init__.py": "try:\n    import app.slow\nexcept ImportError:\n    import app.fast",
+        "app/slow.py": "import absent_words\nDATA = absent_words.__file__",
+        "app/moe.py": SOUND,
+    }
+    run = probe(files, ".", ONE)
+    assert (run.status, "stood in for: absent_words\n" in run.out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "try:\n    import absent_jit\nexcept ImportError:\n    absent_jit = None\n@absent_jit.jit\ndef kernel(): pass",
+        "from importlib.util import find_spec\nif not find_spec('absent_jit'):\n    raise ImportError('Install it.')",
+    ],
+)
+def test_a_guarded_module_that_the_code_cannot_do_without_is_stood_in_for(probe, header):
+    optional = "try:\n    import absent_extra\nexcept ImportError:\n    pass"
+    run = probe({"moe.py": f"{optional}\n{header}\n{SOUND}"}, ".", ONE)
+    assert (run.status, "stood in for: absent_jit\n" in run.out) == (0, True)
+
+
+def test_a_stand_in_never_hides_a_broken_fallback(probe):
+    source = "try:\n    from absent_engine import ep\nexcept ImportError:\n    import paddlefleet_ops.deepep as ep"
+    run = probe({"moe.py": source, "good.py": SOUND}, ".", ONE)
+    assert (run.status, "stood in" in run.out, "paddlefleet_ops.deepep" in run.out) == (1, False, True)
+
+
 def test_a_bare_name_is_still_one_module(probe):
     run = probe({"app/__init__.py": SOUND, "app/gemm.py": BARE}, "app", ONE)
     assert (run.status, statuses(run)) == (0, {"app": "passed"})

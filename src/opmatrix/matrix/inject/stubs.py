@@ -20,7 +20,9 @@ from opmatrix.matrix.inject.own_fleet import is_python_half
 from opmatrix.matrix.marks import MARK, own_attributes
 
 _BUILT = re.compile(r"_?version|_C|\w+_(ops|cpp|cuda|ext|pb2)")
-_IMPORT_MACHINERY = re.compile(r"importlib(\._\w+|\.metadata)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.(watch|sharing)")
+_IMPORT_MACHINERY = re.compile(
+    r"importlib(\._\w+|\.metadata|\.util)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.(watch|sharing)"
+)
 
 
 def is_unrelated(module: str) -> bool:
@@ -44,14 +46,14 @@ def runtime() -> Any:
     return importlib.import_module("opmatrix_fakes.stand_ins")
 
 
-def install(names: Sequence[str], infer: bool, needed: Sequence[str] = ()) -> list[str]:
-    """Returns a list that grows by each inferred stub. The caller restores sys.meta_path."""
+def install(names: Sequence[str], infer: bool, needed: Sequence[str] = ()) -> InferredStubs | None:
+    """The caller restores sys.meta_path."""
     if names:
         sys.meta_path.insert(0, NamedStubs(names))
     if not infer:
-        return []
+        return None
     sys.meta_path.append(inferred := InferredStubs(needed))
-    return inferred.names
+    return inferred
 
 
 class NamedStubs:
@@ -73,26 +75,35 @@ class InferredStubs:
 
     def __init__(self, needed: Sequence[str] = ()) -> None:
         self.names: list[str] = []
+        # The missing modules that the code seemed able to do without.
+        self.optional: list[str] = []
         self._needed = needed
         self._loader = runtime().Loader(may_guess=True)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if not any(name.startswith(f"{stubbed}.") for stubbed in self.names):
-            asker = sys._getframe(1)
-            # Not importlib.util.find_spec, which is how code asks for an optional module.
-            imports = asker.f_back is not None and asker.f_back.f_code.co_name == "_find_and_load_unlocked"
-            if not (name in self._needed or (imports and is_dependency(name) and _stops(ModuleNotFoundError, asker))):
+            if name not in self._needed and not self._would_stop(name, sys._getframe(1)):
                 return None
             self.names.append(name)
         spec: ModuleSpec = self._loader.spec(name)
         return spec
+
+    def _would_stop(self, name: str, asker: FrameType) -> bool:
+        if not (is_dependency(name) and (lines := _asking_lines(asker))):
+            return False
+        # Not importlib.util.find_spec, which is how code asks for an optional module.
+        imports = asker.f_back is not None and asker.f_back.f_code.co_name == "_find_and_load_unlocked"
+        if imports and _escapes(ModuleNotFoundError, lines):
+            return True
+        self.optional.append(name)
+        return False
 
     def find_distributions(self, context: Any) -> Iterator[Distribution]:
         """For a version check. Lazy, so it runs only if no finder before it had the distribution."""
         name, asker = context.name, sys._getframe(1)
         if not name or asker.f_code.co_name != "from_name" or normalised(name) in distribution_names():
             return
-        if name in self._needed or _stops(PackageNotFoundError, asker):
+        if name in self._needed or _escapes(PackageNotFoundError, _asking_lines(asker)):
             self.names.append(name)
             yield runtime().StubDistribution(name)
 
@@ -108,12 +119,15 @@ def is_dependency(missing: str) -> bool:
     return not parent or shared or (_BUILT.fullmatch(last) is not None and MARK not in package)
 
 
-def _stops(error: type[Exception], asker: FrameType) -> bool:
-    """Whether no line of the user's on the stack would catch it."""
+def _escapes(error: type[Exception], lines: Sequence[tuple[str, int]]) -> bool:
+    return bool(lines) and not any(source.handler_for(error, *place) for place in lines)
+
+
+def _asking_lines(asker: FrameType) -> list[tuple[str, int]]:
+    """The user's lines on the stack; none if Python, Paddle or a provider is asking."""
     stack = [(str(frame.f_globals.get("__name__")), frame) for frame, _ in traceback.walk_stack(asker)]
     callers = (entry for entry in stack if not _IMPORT_MACHINERY.fullmatch(entry[0]))
     users = list(takewhile(lambda entry: is_unrelated(entry[0]) and not entry[0].startswith("_pytest"), callers))
     if not users or users[0][0].partition(".")[0] in sys.stdlib_module_names:
-        return False
-    places = [(frame.f_code.co_filename, frame.f_lineno) for _, frame in users]
-    return not any(source.handler_for(error, *place) for place in places)
+        return []
+    return [(frame.f_code.co_filename, frame.f_lineno) for _, frame in users]

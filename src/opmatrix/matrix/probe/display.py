@@ -42,7 +42,7 @@ def grid(probed: Probed) -> Grid | None:
     # A gate's message goes on to name the GPU, which would keep like rows apart.
     causes = grouped(raising, lambda row: re.sub(r"( not supported):.*?( \(at |$)", r"\1\2", row.outcome.root_cause))
     for cause, alike_rows in causes.items():
-        places = "; ".join(f"{cells} on {on}" for cells, on, _ in fold(row.scenario for row in alike_rows))
+        places = "; ".join(_in_words(cells, on) for cells, on, _ in fold(row.scenario for row in alike_rows))
         legend.append(f"{places}: {cause}")
     about = " / ".join(probed.operators)
     return Grid(f"Who serves {about}" if about else "What happens", ("cell", *hosts), tuple(table), tuple(legend))
@@ -58,6 +58,10 @@ def fold(scenarios: Iterable[Scenario]) -> list[tuple[str, str, str]]:
             blocks.append((cells, "all" if len(hosts) == len(HOSTS) else ", ".join(hosts), fault))
     rows = grouped(blocks, lambda block: (block[0], block[1], block[2] is None))
     return [(cells, hosts, ", ".join(block[2] or "-" for block in alike)) for (cells, hosts, _), alike in rows.items()]
+
+
+def _in_words(cells: str, hosts: str) -> str:
+    return f"{'every cell' if cells == 'all' else cells} on {'every host' if hosts == 'all' else hosts}"
 
 
 def _entry(row: Row, operators: Sequence[str]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from importlib.metadata import PackageNotFoundError
 from types import ModuleType
 
@@ -32,6 +33,15 @@ def missing_import(error: BaseException, target: Target) -> str | None:
     if name in (target.module, *target.parents):
         return f"There is no module {name} here. Run from your project's folder, or give the file's path."
     return f"{where} imports {name}, which is not installed. Install it, or add {_remedies(name, error, target)}"
+
+
+def needed_dependency(error: BaseException | None) -> str | None:
+    """The missing dependency behind the error. A guard whose fallback does not exist has guarded nothing."""
+    while isinstance(error, ModuleNotFoundError) and error.name and _is_unrelated(error.name, error):
+        if stubs.is_dependency(error.name):
+            return None if error.name in sys.modules else error.name
+        error = error.__context__
+    return None
 
 
 def failing_import(error: BaseException, target: Target) -> str | None:

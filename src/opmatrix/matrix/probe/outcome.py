@@ -38,9 +38,10 @@ class Outcome:
     # What the fakes were asked for and do not model.
     limit: str | None = None
     limit_at: Where | None = None
-    # The inferred stubs, what they were asked, and a dependency that stopped the target all the same.
+    # The inferred stubs, what they were asked, the modules left missing, and one that stopped the target all the same.
     stood_in: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
+    optional: list[str] = field(default_factory=list)
     missing: str | None = None
 
     wrong_call: str | None = None

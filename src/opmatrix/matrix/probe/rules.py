@@ -112,11 +112,11 @@ class Judge:
         usual = [entry["error"] for entry in healthy.imports]
         failed = [entry for entry in outcome.imports if entry["error"] and entry["error"] not in usual]
         if had == "paddle" and outcome.available[operator] and OPERATORS[operator].builtin in fault.paddle_lacks:
+            asks = (entry for entry in outcome.imports if entry["module"].startswith(OPERATORS[operator].builtin))
+            elsewhere = outcome.cause_at or outcome.raised_at or outcome.defined_at
             yield finding_at(
                 "retired-builtin",
-                next(
-                    (entry["stack"][0] for entry in failed if entry["stack"]), outcome.raised_at or outcome.defined_at
-                ),
+                next((entry["stack"][0] for entry in asks if entry["stack"]), elsewhere),
                 f"The target needs Paddle's built-in {operator}, which later versions of Paddle have retired.",
                 f"Go on to PaddleFleet's {operator} where Paddle has none. Its names and arguments may differ.",
                 operator,

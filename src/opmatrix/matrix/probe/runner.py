@@ -25,6 +25,8 @@ Job = tuple[Scenario, int | None]
 Runner = Callable[[Target, Sequence[Job]], list[Outcome]]
 
 _EVERYTHING_LOADS = Scenario("both+flash_mask")
+# Of the optional modules that were missing, how many of the last may have caused a failure.
+_SUSPECTS = 5
 _DEVICES = "CUDA_VISIBLE_DEVICES"
 _imported_without_gpus = False
 
@@ -104,6 +106,8 @@ def _outcomes(target: Target, scenarios: Sequence[Scenario], run: Runner) -> tup
     for batch in ([_EVERYTHING_LOADS], [scenario for scenario in scenarios if scenario != _EVERYTHING_LOADS]):
         outcomes.update(zip(batch, run(target, [(scenario, None) for scenario in batch]), strict=True))
         missing = {outcome.missing for outcome in outcomes.values() if outcome.missing} - set(target.needed)
+        if not missing and len(outcomes) == 1:
+            missing = _optional_in_name_only(target, outcomes[_EVERYTHING_LOADS], run)
         if missing and target.infer_stubs:
             return _outcomes(replace(target, needed=[*target.needed, *sorted(missing)]), scenarios, run)
         for scenario, outcome in outcomes.items():
@@ -112,6 +116,17 @@ def _outcomes(target: Target, scenarios: Sequence[Scenario], run: Runner) -> tup
         if target.discovered and "still running" in (died := outcomes[_EVERYTHING_LOADS].died or ""):
             raise UsageError(f"The process {died}. If it is a script, guard it with __main__; or raise --timeout.")
     return target, outcomes
+
+
+def _optional_in_name_only(target: Target, best: Outcome, run: Runner) -> set[str]:
+    """As in `triton = None` followed by `@triton.jit`: a module that is guarded, and without which the target fails."""
+    for name in list(dict.fromkeys(reversed(best.optional)))[:_SUSPECTS] if best.raised else ():
+        (other,) = run(replace(target, needed=[*target.needed, name]), [(_EVERYTHING_LOADS, None)])
+        # A stand-in that takes a provider's place would hide the very failure that we look for.
+        keeps_providers = len(other.imports) >= len(best.imports)
+        if not other.died and other.root_cause != best.root_cause and name in other.stood_in and keeps_providers:
+            return {name}
+    return set()
 
 
 def _also_missing(target: Target, scenario: Scenario, outcome: Outcome, run: Runner) -> str:

@@ -49,7 +49,8 @@ def run_trial(target_fields: dict[str, Any], scenario_fields: dict[str, Any], in
     sys.path[1:1] = target.search_path
     use_own_fleet(map(Path, target.search_path), Path(sys.path[0]))
     sys.meta_path.insert(0, InitSkipper(target.skip_init))
-    outcome.stood_in = stubs.install([], target.infer_stubs, target.needed)
+    if inferred := stubs.install([], target.infer_stubs, target.needed):
+        outcome.stood_in, outcome.optional = inferred.names, inferred.optional
     stand_ins = stubs.runtime()
     stand_ins.contrary = target.contrary
     handlers, proxy, imports = HandlerWatch(target), ProxyWatch(target), ImportWatch(target, interrupt_at)
@@ -142,9 +143,8 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
     cause = causes.innermost(error)
     if cause is not error:
         outcome.cause, outcome.cause_at = _said(cause), list(blame.raised_at(cause) or ()) or None
-    if isinstance(cause, ModuleNotFoundError) and cause.name and stubs.is_dependency(cause.name):
-        outcome.missing = None if blame.raised_by_provider(cause) or cause.name in sys.modules else cause.name
-    elif _STUB_IN_A_MESSAGE.search(str(cause)):
+    outcome.missing = obstacles.needed_dependency(cause)
+    if not outcome.missing and _STUB_IN_A_MESSAGE.search(str(cause)):
         outcome.wrong_call = f"A stub cannot serve here: {outcome.root_cause}. Install the package that it stands for."
     import_errors = [entry.error for entry in imports if entry.error]
     if not import_errors:
