@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import linecache
 import re
-import traceback
 from collections.abc import Iterable
 
 from opmatrix.errors import chain, headline
-from opmatrix.matrix.probe.blame import raised_by_provider
+from opmatrix.matrix.probe.blame import raised_at, raised_by_provider
 
 
 def shown(error: BaseException) -> list[BaseException]:
@@ -28,8 +28,8 @@ def innermost(error: BaseException) -> BaseException:
     """What the error rewords. One that merely happened inside an except clause rewords nothing."""
     links = chain(error)
     for link in links[:-1]:
-        frames = traceback.extract_tb(link.__traceback__)
-        if link.__cause__ is None and not (frames and re.search(r"\braise\b", frames[-1].line or "")):
+        place = raised_at(link)
+        if link.__cause__ is None and not (place and re.search(r"\braise\b", linecache.getline(*place))):
             return link
     return links[-1]
 
