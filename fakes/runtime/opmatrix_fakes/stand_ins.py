@@ -1,12 +1,14 @@
 """Stand-ins for code that has nothing to do with the operators: PaddleFleet's Python half, and a project's stubs."""
 
+import builtins
+import dis
 import linecache
 import os
 import re
 import sys
 import traceback
 from abc import ABCMeta
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from importlib.machinery import ModuleSpec
 from importlib.metadata import Distribution
 from types import FrameType, ModuleType, resolve_bases
@@ -103,8 +105,8 @@ class StubDistribution(Distribution):
 
 
 def _decides(verb: str, otherwise: Callable[..., Any], guess: Callable[[], Any]) -> Callable[..., Any]:
-    def method(self: "Stub", *args: Any) -> Any:
-        caller = sys._getframe(1)
+    def method(self: "Stub", *args: Any, caller: FrameType | None = None) -> Any:
+        caller = caller or sys._getframe(1)
         # typing and dataclasses compare whatever they are given, and decide nothing by it.
         if caller.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
             return otherwise(self, *args)
@@ -121,6 +123,9 @@ def _decides(verb: str, otherwise: Callable[..., Any], guess: Callable[[], Any])
     return method
 
 
+_iterate: Callable[..., Iterator["Stub"]] = _decides("iterated over", lambda self: iter(()), lambda: iter(()))
+
+
 def _is_importing(frame: FrameType) -> bool:
     return any(outer.f_code.co_name == "_find_and_load" for outer, _ in traceback.walk_stack(frame))
 
@@ -129,15 +134,25 @@ def _line(frame: FrameType) -> str:
     return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
 
 
+def _inherited(owner: object, name: str) -> Any:
+    caller, kind = sys._getframe(1), owner if isinstance(owner, type) else type(owner)
+    # Not for dataclasses and others that look a name up by its text.
+    if name.startswith("_") or name not in caller.f_code.co_names or not _is_importing(caller):
+        raise AttributeError(f"{kind.__name__!r} has no attribute {name!r}")
+    return Stub(f"{kind.__name__}.{name}", may_guess=True)
+
+
+def _unbound_names(frame: FrameType) -> list[str]:
+    """What a module reads and never sets, and so must expect from its `import *`."""
+    steps = list(dis.get_instructions(frame.f_code))
+    read, bound = ({step.argval for step in steps if step.opname == name} for name in ("LOAD_NAME", "STORE_NAME"))
+    return sorted(read - bound - {*vars(builtins), *frame.f_globals, "__annotations__"})
+
+
 class _Inheriting(ABCMeta):
     """While a module is imported, a class with a stub among its bases has every public attribute."""
 
-    def __getattr__(cls, name: str) -> Any:
-        caller = sys._getframe(1)
-        # Not for dataclasses and others that look a name up by its text.
-        if name.startswith("_") or name not in caller.f_code.co_names or not _is_importing(caller):
-            raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
-        return Stub(f"{cls.__name__}.{name}", may_guess=True)
+    __getattr__ = _inherited
 
 
 class Stub:
@@ -172,8 +187,22 @@ class Stub:
         # A metaclass of ours would clash with any other.
         is_plain = all(issubclass(_Inheriting, type(base)) for base in others)
         inherits = self._may_guess and is_plain and "metaclass=" not in _line(sys._getframe(1))
-        members = {"__init__": accept, "__init_subclass__": classmethod(accept)}
-        return ((_Inheriting if inherits else type)("StubBase", (), members),)
+
+        def adopt(subclass: Any, /, **options: Any) -> None:
+            # A base further on, such as Generic, must still hear of the subclass.
+            super(base, subclass).__init_subclass__()
+
+        members: dict[str, Any] = {"__init__": accept, "__init_subclass__": classmethod(adopt)}
+        if inherits and not any(hasattr(other, "__getattr__") for other in others):
+            members["__getattr__"] = _inherited
+        base: Any = (_Inheriting if inherits else type)("StubBase", (), members)
+        return (base,)
+
+    def __iter__(self) -> Iterator["Stub"]:
+        caller = sys._getframe(1)
+        step, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+        # `major, minor = stub()` decides nothing yet.
+        return iter([self] * count) if dis.opname[step] == "UNPACK_SEQUENCE" else _iterate(self, caller=caller)
 
     def __instancecheck__(self, other: object) -> bool:
         """Nothing real is an instance of a class that does not exist."""
@@ -199,7 +228,6 @@ class Stub:
     __len__ = _decides("used as a number", lambda self: 0, lambda: int(contrary))
     __int__ = __index__ = _decides("used as a number", lambda self: 0, lambda: 0 if contrary else 999)
     __float__ = _decides("used as a number", lambda self: 0.0, lambda: 0.0 if contrary else 999.0)
-    __iter__ = _decides("iterated over", lambda self: iter(()), lambda: iter(()))
     __hash__ = object.__hash__
 
 
@@ -209,6 +237,9 @@ class StubModule(ModuleType):
         vars(self).update(__opmatrix_fake__=True, __may_guess__=may_guess)
 
     def __getattr__(self, name: str) -> Any:
+        caller = sys._getframe(1)
+        if name == "__all__" and re.match(r"\s*from .* import \*", _line(caller)):
+            return _unbound_names(caller)
         return _member(self, self.__name__, name, vars(self)["__may_guess__"])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

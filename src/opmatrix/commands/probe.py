@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> Record:
         console().print(plain(f"FAILED: {nothing}"), style=STYLES["failed"])
         return Record("probe", [Result("targets", "not run", "fake", str(nothing))], {"opmatrix": __version__})
 
-    done = list(zip(plans, project.run(plans), strict=True))
+    done = list(project.with_unreached_imports(list(zip(plans, project.run(plans), strict=True))))
     # A narrowed run cannot tell whether an accepted finding is still there, nor can a target that did not run.
     must_match: list[Acceptance] = []
     if not (flags.cell or flags.host or flags.fault or flags.operator):

@@ -39,18 +39,43 @@ class Found:
     name: str | None = None
     # Why it cannot be run, as a kind of finding and a message.
     trouble: tuple[str, str] | None = None
+    # The lines of all the file's import statements that ask a provider.
+    imports: tuple[int, ...] = ()
 
 
 def discover(folder: Path) -> Iterator[Found]:
-    for file in _python_files(folder):
-        try:
-            text = file.read_bytes()
-            if _ANY_WORD.search(text.replace(b"\0", b"")):
-                yield from _Module(file, source.parse(text, str(file))).targets()
-        except (OSError, SyntaxError, ValueError, RecursionError) as error:
-            problem = getattr(error, "msg", None) or getattr(error, "strerror", None) or error
-            message = f"Python cannot read this file: {problem}. Repair it, and save it as UTF-8."
-            yield Found(file, getattr(error, "lineno", None) or 1, trouble=("cannot-run", message))
+    files = list(_python_files(folder))
+    # One module may name the roots for another to import.
+    constants = {
+        name for file in files if isinstance(tree := _read(file), ast.Module) for name in _root_constants(tree)
+    }
+    for file in files:
+        tree = _read(file, constants)
+        if isinstance(tree, ast.Module):
+            yield from _Module(file, tree, constants).targets()
+        elif tree:
+            yield tree
+
+
+def _read(file: Path, also: Iterable[str] = ()) -> ast.Module | Found | None:
+    """None for a file that has no word of an operator."""
+    try:
+        text = file.read_bytes()
+        words = text.replace(b"\0", b"")
+        is_wanted = _ANY_WORD.search(words) or (b"import_" in words and any(name.encode() in words for name in also))
+        return source.parse(text, str(file)) if is_wanted else None
+    except (OSError, SyntaxError, ValueError, RecursionError) as error:
+        problem = getattr(error, "msg", None) or getattr(error, "strerror", None) or error
+        message = f"Python cannot read this file: {problem}. Repair it, and save it as UTF-8."
+        return Found(file, getattr(error, "lineno", None) or 1, trouble=("cannot-run", message))
+
+
+def _root_constants(tree: ast.Module) -> Iterator[str]:
+    for node in _walk(tree.body):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and any(map(_is_dotted_operator_path, ast.walk(node))):
+            yield from (
+                part.id for part in ast.walk(node) if isinstance(part, ast.Name) and type(part.ctx) is ast.Store
+            )
 
 
 def _python_files(folder: Path) -> Iterator[Path]:
@@ -64,7 +89,7 @@ def _holds_the_projects_code(folder: Path) -> bool:
     if is_package and not (folder.parent / "__init__.py").is_file() and folder.name in _ROOTS | _LIBRARIES:
         return False  # a provider's own source, which the cell replaces
     is_environment = (folder / "pyvenv.cfg").is_file() or (folder / "conda-meta").is_dir()
-    is_a_copy = folder.name == "build" and not is_package
+    is_a_copy = folder.name == "build" and not is_package and any(folder.glob("lib*"))
     is_old_root = ".".join(folder.absolute().parts[-2:]) == OLD_ROOT
     return not (
         folder.name.startswith(".") or folder.name in _NEVER_ENTERED or is_environment or is_a_copy or is_old_root
@@ -72,14 +97,21 @@ def _holds_the_projects_code(folder: Path) -> bool:
 
 
 class _Module:
-    def __init__(self, file: Path, tree: ast.Module) -> None:
+    def __init__(self, file: Path, tree: ast.Module, root_constants: set[str]) -> None:
         self._file, self._tree = file, tree
         imports = [
             node for node in _walk(tree.body, into_functions=True) if isinstance(node, ast.Import | ast.ImportFrom)
         ]
         # From each name that an import binds to its dotted path.
         self._paths = {name: path for node in imports for name, path, _ in self._bindings(node)}
-        self._spells_a_root = any(_is_dotted_operator_path(node) for node in _walk(tree.body, into_functions=True))
+        self._spells_a_root = any(
+            _is_dotted_operator_path(node)
+            or (isinstance(node, ast.Name | ast.Attribute) and _is_imported(self._path(node), root_constants))
+            for node in _walk(tree.body, into_functions=True)
+        )
+        # Paddle's attention function is there on every host, so nobody watches its import.
+        watched = (node for node in imports if not ast.unparse(node).startswith("from paddle.nn"))
+        self._imports = tuple(sorted(node.lineno for node in watched if self._reaches(node)))
         self._functions = dict(_functions(tree.body))
         # Functions that import an operator, or that call one that does.
         self._importers: set[str] = set()
@@ -96,9 +128,11 @@ class _Module:
             # A helper is judged through its caller, which may well be the one with the fallback.
             loaders = [name for name in loaders if not any(self._calls(other, name) for other in loaders)] or loaders
             if at_import or not loaders:
-                yield Found(self._file, anywhere)
+                yield Found(self._file, anywhere, imports=self._imports)
             for name in loaders:
-                yield Found(self._file, self._functions[name].lineno, name.removesuffix(".__init__"))
+                yield Found(
+                    self._file, self._functions[name].lineno, name.removesuffix(".__init__"), None, self._imports
+                )
 
     def _line(self, body: list[ast.stmt], into_functions: bool = False) -> int | None:
         """The first line that reaches for an operator."""
@@ -136,7 +170,8 @@ class _Module:
             return False
         nodes = list(_walk(function.body))
         is_lazy = isinstance(function, ast.AsyncFunctionDef) or any(isinstance(node, ast.Yield) for node in nodes)
-        if is_lazy or re.match(r"main$|test|Test", name):
+        is_fixture = any("fixture" in ast.unparse(node) for node in function.decorator_list)
+        if is_lazy or is_fixture or re.match(r"main$|test|Test", name):
             return False
         returned = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
         keeps = is_init or any(map(_stores_outside, nodes))
@@ -178,6 +213,11 @@ class _Module:
 
 def _is_operator(path: str) -> bool:
     return _OPERATOR_PATH.fullmatch(path) is not None
+
+
+def _is_imported(path: str, names: set[str]) -> bool:
+    owner, _, name = path.rpartition(".")
+    return bool(owner) and name in names
 
 
 def _is_dotted_operator_path(node: ast.AST) -> bool:

@@ -140,7 +140,7 @@ def _conditions(plan: Plan) -> object:
 
 
 def _probe(plan: Plan, run: Runner | None = None) -> Probed:
-    found = plan.found
+    found, stopped = plan.found, Outcome()
     kind, message = (found and found.trouble) or ("cannot-run", "")
     try:
         if not message:
@@ -150,12 +150,28 @@ def _probe(plan: Plan, run: Runner | None = None) -> Probed:
                 return replace(probed, rows=[row for row in probed.rows if row.findings], gap=gap)
             return probed
     except UsageError as error:
-        message = str(error)
+        message, stopped = str(error), getattr(error, "outcome", stopped)
     where = [str(found.file), found.line] if found else [re.sub(r":[\w.]+$", "", plan.target.spec), 1]
-    return Probed(plan.target, [], [], False, finding_at(kind, where, message, ""))
+    gap = finding_at(kind, stopped.cause_at or stopped.raised_at or where, message, "")
+    return Probed(plan.target, [], [], False, gap, stopped.stood_in)
 
 
-_NOT_REACHED = "No scenario reaches this import: it needs a call with arguments, or a switch."
+def with_unreached_imports(done: Sequence[tuple[Plan, Probed]]) -> Iterator[tuple[Plan, Probed]]:
+    """A module that loads one operator may import another behind a switch, which must not pass unseen."""
+    reached = {(Path(file).resolve(), line) for _, probed in done for file, line in probed.reached}
+    told = {plan.found.file for plan, probed in done if plan.found and probed.gap}
+    for plan, probed in done:
+        # With fewer scenarios, it is no news that some lines do not run.
+        if (found := plan.found) and found.file not in told and set(chosen_scenarios()) <= set(plan.scenarios):
+            told.add(found.file)
+            if lines := [line for line in found.imports if (found.file.resolve(), line) not in reached]:
+                others = f" The same holds at line {', '.join(map(str, lines[1:]))}." if lines[1:] else ""
+                gap = finding_at("not-reached", [str(found.file), lines[0]], _NOT_REACHED + others, _HOW_TO_REACH)
+                probed = replace(probed, gap=gap)
+        yield plan, probed
+
+
+_NOT_REACHED = "No scenario reaches this import: it needs a switch, or a call that the probe does not make."
 _HOW_TO_REACH = "Name a function that reaches it as FILE:NAME, set its switch with --env, or test it with the plugin."
 
 
@@ -180,4 +196,4 @@ def _rebuilt(sent: dict[str, Any]) -> Probed:
         for row in sent["rows"]
     ]
     gap = sent["gap"] and Finding(**sent["gap"])
-    return Probed(Target(**sent["target"]), sent["operators"], rows, sent["got_an_operator"], gap)
+    return Probed(**{**sent, "target": Target(**sent["target"]), "rows": rows, "gap": gap})

@@ -124,9 +124,7 @@ class Review:
 
     @property
     def stood_in(self) -> list[str]:
-        return sorted(
-            {name for probed in self.targets.values() for row in probed.rows for name in row.outcome.stood_in}
-        )
+        return sorted({name for probed in self.targets.values() for name in probed.stood_in})
 
 
 def _too_broadly_accepted(cases: Sequence[Case]) -> Iterator[Case]:

@@ -29,6 +29,7 @@ BARE = "try:\n    from paddlefleet_ops import deep_gemm\nexcept:\n    deep_gemm 
         ("import opmatrix\ndef get(): return opmatrix.load('deep_ep')", ["get"]),
         ("import paddlefleet_ops as ops\ndef get(): return ops.deep_ep", [None, "get"]),
         ("def main():\n import deep_ep\n return 0", [None]),
+        ("import pytest\n@pytest.fixture\ndef ep():\n import deep_ep\n return deep_ep", [None]),
         ("# import deep_ep\nbackend = 'deep_ep'", []),
         ("from . import deep_gemm\nfrom paddlefleet.models import gpt", []),
         ("import typing\nif typing.TYPE_CHECKING:\n import deep_ep", []),
@@ -44,6 +45,15 @@ def test_discovery_keeps_to_the_projects_own_code(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("import deep_ep")
     assert [found.file for found in discover(tmp_path)] == [tmp_path / "app/a.py"]
+
+
+def test_discovery_follows_a_root_that_another_module_names(tmp_path):
+    (tmp_path / "names.py").write_text("ROOTS = ('paddlefleet.ops', 'paddlefleet_ops')")
+    (tmp_path / "moe.py").write_text(
+        "import importlib, names\ndef get(): return importlib.import_module(names.ROOTS[0])"
+    )
+    (tmp_path / "plugins.py").write_text("import importlib\nROOTS = 'a'\nimportlib.import_module(ROOTS)")
+    assert [(found.file.name, found.name) for found in discover(tmp_path)] == [("moe.py", "get")]
 
 
 def statuses(run):
@@ -116,6 +126,70 @@ def test_a_stand_in_never_hides_a_broken_fallback(probe):
     source = "try:\n    from absent_engine import ep\nexcept ImportError:\n    import paddlefleet_ops.deepep as ep"
     run = probe({"moe.py": source, "good.py": SOUND}, ".", ONE)
     assert (run.status, "stood in" in run.out, "paddlefleet_ops.deepep" in run.out) == (1, False, True)
+
+
+UNBUILT = {
+    "app/__init__.py": "",
+    "app/kernels/__init__.py": "try:\n    from .native import *\nexcept ImportError:\n    pass",
+}
+
+
+@pytest.mark.parametrize("capability", [9, 10])
+def test_the_front_of_kernels_that_were_never_built_is_stood_in_for(probe, capability):
+    source = (
+        f"import paddle\nif paddle.device.get_device_capability()[0] == {capability}:\n from .kernels import quant\n"
+    )
+    run = probe({**UNBUILT, "app/gemm.py": source + BARE}, ". --cell new --host sm90 --host sm100 --fault none")
+    assert {row["summary"] for row in run.results} == {"new"}
+    assert "stood in for: app.kernels\n" in run.out
+
+
+def test_a_target_that_fails_on_every_gpu_is_not_run_and_told_once(probe):
+    source = """
+        import paddle
+        if paddle.is_compiled_with_cuda():
+            from .kernels import quant
+        import paddlefleet_ops
+        def get(): return paddlefleet_ops.deep_ep
+    """
+    run = probe({**UNBUILT, "app/moe.py": source}, ". --no-infer-stubs --cell new --host cpu --fault none")
+    assert (run.status, set(statuses(run).values())) == (1, {"not run"})
+    assert run.out.count("cannot-run") == run.out.count("app/moe.py:3: not run: cannot-run") == 1
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "import typing\nclass Box(absent.Model, typing.Generic[typing.AnyStr]): pass\nclass Text(Box[str]): pass",
+        "major, minor = absent.cuda.get_device_capability()",
+        "from absent.language import *\n@prim_func\ndef kernel(): pass\nassert len([]) == 0",
+        "class Settings(absent.Model): pass\nSettings().model_dump()",
+    ],
+)
+def test_a_stand_in_serves_an_ordinary_module_header(probe, header):
+    assert probe({"moe.py": f"import absent\n{header}\n{SOUND}"}, ".", ONE).status == 0
+
+
+@pytest.mark.parametrize(
+    "refusal", ["pytest.skip('no', allow_module_level=True)", "raise unittest.SkipTest", "exit(1)"]
+)
+def test_a_test_may_skip_and_a_script_may_exit(probe, refusal):
+    source = f"import pytest, unittest\nfrom sys import exit\n{SOUND}if ep is None:\n    {refusal}"
+    assert probe({"check.py": source}, ". --cell neither --host sm100 --fault none").status == 0
+
+
+def test_an_import_behind_a_switch_is_listed_although_another_is_reached(probe):
+    source = """
+        import os
+        def get():
+            if os.environ.get("USE_FORK"):
+                from paddlefleet_ops import deep_ep
+            else:
+                from paddle.distributed.communication import deep_ep
+            return deep_ep
+    """
+    assert "moe.py:4: not run: not-reached" in probe({"moe.py": source}, ".").out
+    assert "not-reached" not in probe({}, ".", ONE).out
 
 
 def test_a_bare_name_is_still_one_module(probe):

@@ -83,6 +83,13 @@ def test_the_cause_behind_a_reworded_error_is_given_with_its_line(probe):
     assert "0 findings" not in run.out
 
 
+def test_each_missed_operator_is_placed_at_its_own_import(probe):
+    block = "try:\n    from paddlefleet_ops import {0}\nexcept ImportError:\n    {0} = None\n"
+    run = probe(block.format("deep_ep") + block.format("deep_gemm"), "loader.py --cell old --host sm100 --fault none")
+    found = run.rows["old-sm100"]["data"]["findings"]
+    assert {each["operator"]: each["line"] for each in found} == {"deep_ep": 2, "deep_gemm": 6}
+
+
 def test_a_fallback_that_the_first_api_shadows_is_told_so(probe):
     source = """
         try:

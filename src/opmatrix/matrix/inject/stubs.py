@@ -52,6 +52,8 @@ def install(names: Sequence[str], infer: bool, needed: Sequence[str] = ()) -> In
         sys.meta_path.insert(0, NamedStubs(names))
     if not infer:
         return None
+    if needed:
+        sys.meta_path.insert(0, NamedStubs(needed, may_guess=True))
     sys.meta_path.append(inferred := InferredStubs(needed))
     return inferred
 
@@ -59,9 +61,9 @@ def install(names: Sequence[str], infer: bool, needed: Sequence[str] = ()) -> In
 class NamedStubs:
     """Goes first on sys.meta_path, since a named module is replaced even if it is installed."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], may_guess: bool = False) -> None:
         self._prefixes = tuple(f"{name}." for name in names)
-        self._loader = runtime().Loader(may_guess=False)
+        self._loader = runtime().Loader(may_guess)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return self._loader.spec(name) if f"{name}.".startswith(self._prefixes) else None
@@ -70,30 +72,34 @@ class NamedStubs:
 class InferredStubs:
     """Goes last on sys.meta_path, and serves an import that nobody else can serve and that nobody guards.
 
-    `needed` names modules whose absence is known to stop the import, although they look guarded.
+    `needed` names what is known to stop the import, although it looks guarded or present.
     """
 
     def __init__(self, needed: Sequence[str] = ()) -> None:
-        self.names: list[str] = []
-        # The missing modules that the code seemed able to do without.
+        self.names = list(needed)
+        # The missing modules that the code seemed able to do without, and the modules that were imported without one.
         self.optional: list[str] = []
-        self._needed = needed
+        self.incomplete: set[str] = set()
         self._loader = runtime().Loader(may_guess=True)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if not any(name.startswith(f"{stubbed}.") for stubbed in self.names):
-            if name not in self._needed and not self._would_stop(name, sys._getframe(1)):
+            if not self._would_stop(name, sys._getframe(1)):
                 return None
             self.names.append(name)
         spec: ModuleSpec = self._loader.spec(name)
         return spec
 
     def _would_stop(self, name: str, asker: FrameType) -> bool:
-        if not (is_dependency(name) and (lines := _asking_lines(asker))):
+        frames = _asking_frames(asker) if is_unrelated(name) else []
+        self.incomplete.update(
+            [str(frame.f_globals.get("__name__")) for frame in frames if frame.f_code.co_name == "<module>"][:1]
+        )
+        if not (frames and is_dependency(name)):
             return False
         # Not importlib.util.find_spec, which is how code asks for an optional module.
         imports = asker.f_back is not None and asker.f_back.f_code.co_name == "_find_and_load_unlocked"
-        if imports and _escapes(ModuleNotFoundError, lines):
+        if imports and _escapes(ModuleNotFoundError, frames):
             return True
         self.optional.append(name)
         return False
@@ -103,7 +109,7 @@ class InferredStubs:
         name, asker = context.name, sys._getframe(1)
         if not name or asker.f_code.co_name != "from_name" or normalised(name) in distribution_names():
             return
-        if name in self._needed or _escapes(PackageNotFoundError, _asking_lines(asker)):
+        if name in self.names or _escapes(PackageNotFoundError, _asking_frames(asker)):
             self.names.append(name)
             yield runtime().StubDistribution(name)
 
@@ -119,15 +125,15 @@ def is_dependency(missing: str) -> bool:
     return not parent or shared or (_BUILT.fullmatch(last) is not None and MARK not in package)
 
 
-def _escapes(error: type[Exception], lines: Sequence[tuple[str, int]]) -> bool:
-    return bool(lines) and not any(source.handler_for(error, *place) for place in lines)
+def _escapes(error: type[Exception], frames: Sequence[FrameType]) -> bool:
+    return bool(frames) and not any(source.handler_for(error, at.f_code.co_filename, at.f_lineno) for at in frames)
 
 
-def _asking_lines(asker: FrameType) -> list[tuple[str, int]]:
-    """The user's lines on the stack; none if Python, Paddle or a provider is asking."""
+def _asking_frames(asker: FrameType) -> list[FrameType]:
+    """The user's frames on the stack; none if Python, Paddle or a provider is asking."""
     stack = [(str(frame.f_globals.get("__name__")), frame) for frame, _ in traceback.walk_stack(asker)]
     callers = (entry for entry in stack if not _IMPORT_MACHINERY.fullmatch(entry[0]))
     users = list(takewhile(lambda entry: is_unrelated(entry[0]) and not entry[0].startswith("_pytest"), callers))
     if not users or users[0][0].partition(".")[0] in sys.stdlib_module_names:
         return []
-    return [(frame.f_code.co_filename, frame.f_lineno) for _, frame in users]
+    return [frame for _, frame in users]

@@ -101,7 +101,9 @@ def _users_places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
 
 def _is_users(frame: FrameType) -> bool:
     package = _package(frame)
-    return not (_is_providers(frame) or package in ("paddle", "opmatrix") or package in sys.stdlib_module_names)
+    return not (
+        _is_providers(frame) or package in ("paddle", "opmatrix", "_pytest") or package in sys.stdlib_module_names
+    )
 
 
 def _is_providers(frame: FrameType) -> bool:

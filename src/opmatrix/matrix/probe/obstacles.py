@@ -16,11 +16,16 @@ from opmatrix.matrix.probe.target import Target
 from opmatrix.report.text import one_line
 
 
+def module_at_fault(error: BaseException) -> str | None:
+    """The module that is not there, or that lacks a name."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        return error.obj.__name__
+    return error.name if isinstance(error, ImportError) else None
+
+
 def missing_import(error: BaseException, target: Target) -> str | None:
     """A module that is not there, or a name from a skipped __init__. Either is a wrong call in any scenario."""
-    name = error.name if isinstance(error, ImportError) else None
-    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
-        name = error.obj.__name__
+    name = module_at_fault(error)
     if not name or not _is_unrelated(name, error):
         return None
     where = _where(error)

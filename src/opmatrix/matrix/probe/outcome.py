@@ -16,7 +16,7 @@ class Outcome:
     available: dict[str, str | None] = field(default_factory=dict)
     returned: dict[str, str] = field(default_factory=dict)
     held: dict[str, str] = field(default_factory=dict)
-    # The target's imports of providers, in order, each with "module", "stack", "error" and "dropped_at".
+    # The target's imports of providers, in order, each with "module", "members", "stack", "error" and "dropped_at".
     imports: list[dict[str, Any]] = field(default_factory=list)
     defined_at: Where | None = None
     # Why the name after the colon could not be used here.
@@ -27,6 +27,7 @@ class Outcome:
     # The innermost error behind it, if that is another, with its file and line.
     cause: str | None = None
     cause_at: Where | None = None
+    # An ImportError, or another usual way to say that something is not there.
     raised_import_error: bool = False
     raised_by_provider: bool = False
     hidden_cause: str | None = None
@@ -43,6 +44,8 @@ class Outcome:
     guesses: list[str] = field(default_factory=list)
     optional: list[str] = field(default_factory=list)
     missing: str | None = None
+    # A module that lacks a name since one of its own imports failed, as the front of unbuilt kernels does.
+    hollow: str | None = None
 
     wrong_call: str | None = None
     # A wrong call only if the target never gets an operator: a module of its own may refuse this host on purpose.

@@ -91,12 +91,18 @@ class Judge:
         ):
             return
         tries = [entry for entry in outcome.imports if not entry["module"].startswith("paddle.")] or outcome.imports
-        failed = [entry for entry in tries if entry["error"]]
-        stack = next((entry["stack"] for entry in reversed(failed or tries) if entry["stack"]), None)
+        library = OPERATORS[operator].library if operator in OPERATORS else operator
+
+        def relevance(entry: dict[str, Any]) -> tuple[bool, ...]:
+            names_it = any(library in name for name in (entry["module"], *entry["members"]))
+            return bool(entry["error"] and outcome.raised), names_it, bool(entry["error"])
+
+        placed = [entry for entry in reversed(tries) if entry["stack"]]
+        where = max(placed, key=relevance)["stack"][0] if placed else None
         got_words = "only Paddle's built-in" if got else "none"
         yield finding_at(
             "missed",
-            (stack[0] if stack else None) or outcome.cause_at or outcome.raised_at or outcome.defined_at,
+            where or outcome.cause_at or outcome.raised_at or outcome.defined_at,
             f"The {provider} provider has a working {operator}, and the target got {got_words}.",
             f"{_how_to_reach(provider, scenario, outcome, provider in self._providers_taken(operator))} {_OR_LOAD}",
             operator,

@@ -6,14 +6,16 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from opmatrix import process
 from opmatrix.errors import UsageError
 from opmatrix.matrix import injection
+from opmatrix.matrix.hosts import HOSTS
 from opmatrix.matrix.inject import source
-from opmatrix.matrix.probe.outcome import Outcome
+from opmatrix.matrix.probe.outcome import Outcome, Where
 from opmatrix.matrix.probe.plan import with_baselines
 from opmatrix.matrix.probe.rules import Finding, Judge, finding_at, judged_operators, swallowed
 from opmatrix.matrix.probe.target import Target
@@ -47,6 +49,15 @@ class Probed:
     got_an_operator: bool
     # What kept the target as a whole from being tested.
     gap: Finding | None = None
+    stood_in: list[str] = field(default_factory=list)
+    # The lines from which a provider was imported.
+    reached: list[Where] = field(default_factory=list)
+
+
+class CannotRun(UsageError):
+    def __init__(self, message: str, outcome: Outcome) -> None:
+        super().__init__(message)
+        self.outcome = outcome
 
 
 def run_jobs(target: Target, jobs: Sequence[Job]) -> list[Outcome]:
@@ -80,12 +91,14 @@ def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = No
     operators = judged_operators(outcomes, target.operator)
     got_an_operator = any(outcome.winner(operator) for outcome in outcomes.values() for operator in operators)
     best = outcomes[_EVERYTHING_LOADS]
-    if not got_an_operator and not best.limit:
-        if best.obstacle:
-            raise UsageError(best.obstacle)
-        if target.discovered and not usable and not any(entry["error"] for entry in best.imports):
-            ending = f"The process {best.died}" if best.died else f"It raises {best.root_cause}"
-            raise UsageError(f"{ending}, even where every operator loads. Repair that, or --stub what fails.")
+    on_gpus = [outcome for scenario, outcome in outcomes.items() if HOSTS[scenario.host].capability]
+    if best.obstacle and not best.limit and not any(outcome.returned or outcome.held for outcome in on_gpus):
+        raise CannotRun(best.obstacle, best)
+    never_loads = not (got_an_operator or usable or best.limit)
+    if target.discovered and never_loads and not any(entry["error"] for entry in best.imports):
+        ending = f"The process {best.died}" if best.died else f"It raises {best.root_cause}"
+        remedy = "Install what was stood in for" if best.stood_in else "Repair that"
+        raise CannotRun(f"{ending}, even where every operator loads. {remedy}, or --stub what fails.", best)
     judge = Judge(outcomes, operators)
     findings = {scenario: list(judge.findings(scenario)) for scenario in scenarios}
     interrupts = _interrupts({scenario: outcomes[scenario] for scenario in scenarios})
@@ -97,7 +110,10 @@ def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = No
         Row(at, outcomes[at], _summary(at, outcomes[at], operators, judge), list(dict.fromkeys(listed)))
         for at, listed in findings.items()
     ]
-    return Probed(target, operators, rows, got_an_operator, _gap(target, outcomes, got_an_operator))
+    stood_in = sorted({name for outcome in outcomes.values() for name in outcome.stood_in})
+    reached = {tuple(at) for outcome in outcomes.values() for entry in outcome.imports for at in entry["stack"][:1]}
+    gap = _gap(target, outcomes, got_an_operator)
+    return Probed(target, operators, rows, got_an_operator, gap, stood_in, list(map(list, reached)))
 
 
 def _outcomes(target: Target, scenarios: Sequence[Scenario], run: Runner) -> tuple[Target, dict[Scenario, Outcome]]:
@@ -106,25 +122,31 @@ def _outcomes(target: Target, scenarios: Sequence[Scenario], run: Runner) -> tup
     for batch in ([_EVERYTHING_LOADS], [scenario for scenario in scenarios if scenario != _EVERYTHING_LOADS]):
         outcomes.update(zip(batch, run(target, [(scenario, None) for scenario in batch]), strict=True))
         missing = {outcome.missing for outcome in outcomes.values() if outcome.missing} - set(target.needed)
-        if not missing and len(outcomes) == 1:
-            missing = _optional_in_name_only(target, outcomes[_EVERYTHING_LOADS], run)
+        stuck = [at for at in batch if outcomes[at].hollow or (at == _EVERYTHING_LOADS and outcomes[at].raised)]
+        if stuck and not missing:
+            missing = _optional_in_name_only(target, stuck[0], outcomes[stuck[0]], run)
         if missing and target.infer_stubs:
             return _outcomes(replace(target, needed=[*target.needed, *sorted(missing)]), scenarios, run)
         for scenario, outcome in outcomes.items():
             if outcome.wrong_call:
-                raise UsageError(outcome.wrong_call + _also_missing(target, scenario, outcome, run))
+                raise CannotRun(outcome.wrong_call + _also_missing(target, scenario, outcome, run), outcome)
         if target.discovered and "still running" in (died := outcomes[_EVERYTHING_LOADS].died or ""):
             raise UsageError(f"The process {died}. If it is a script, guard it with __main__; or raise --timeout.")
     return target, outcomes
 
 
-def _optional_in_name_only(target: Target, best: Outcome, run: Runner) -> set[str]:
+def _optional_in_name_only(target: Target, scenario: Scenario, stuck: Outcome, run: Runner) -> set[str]:
     """As in `triton = None` followed by `@triton.jit`: a module that is guarded, and without which the target fails."""
-    for name in list(dict.fromkeys(reversed(best.optional)))[:_SUSPECTS] if best.raised else ():
-        (other,) = run(replace(target, needed=[*target.needed, name]), [(_EVERYTHING_LOADS, None)])
+    suspects = list(dict.fromkeys(reversed(stuck.optional)))[:_SUSPECTS]
+    for name in filter(None, [*suspects, stuck.hollow]):
+        (other,) = run(replace(target, needed=[*target.needed, name]), [(scenario, None)])
         # A stand-in that takes a provider's place would hide the very failure that we look for.
-        keeps_providers = len(other.imports) >= len(best.imports)
-        if not other.died and other.root_cause != best.root_cause and name in other.stood_in and keeps_providers:
+        keeps_providers = len(other.imports) >= len(stuck.imports)
+        if (
+            keeps_providers
+            and not other.died
+            and (other.cause_at or other.raised_at) != (stuck.cause_at or stuck.raised_at)
+        ):
             return {name}
     return set()
 
@@ -161,7 +183,9 @@ def _gap(target: Target, outcomes: Mapping[Scenario, Outcome], got_an_operator: 
         "not-reached" if target.discovered and not imports else "cannot-run",
         failed["stack"][0] if failed and failed["stack"] else best.cause_at or best.raised_at or best.defined_at,
         "The target got no operator in any scenario.",
-        "The probe looks in what the callable returns and in the module's globals. "
+        f"For every module in the folder, write {target.spec}/ with a slash."
+        if Path(target.spec).is_dir()
+        else "The probe looks in what the callable returns and in the module's globals. "
         "Name the loader as MODULE:NAME, set its switches with --env, or choose other scenarios.",
         cause=f"{stopped[1].root_cause}, in {stopped[0].id}" if stopped else failed["error"] if failed else None,
     )

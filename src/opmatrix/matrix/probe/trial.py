@@ -63,11 +63,15 @@ def run_trial(target_fields: dict[str, Any], scenario_fields: dict[str, Any], in
         _use(importlib.import_module(target.module), target, outcome)
     except BaseException as error:
         _describe(error, target, imports.imports, outcome)
+        lacking = obstacles.module_at_fault(causes.innermost(error))
+        if inferred and lacking in inferred.incomplete - {target.module, *target.parents}:
+            outcome.hollow = lacking
 
     for entry in imports.imports:
         failure = _said(entry.error) if entry.error else None
         dropped = blame.dropped_at(entry.error) if entry.error else None
-        outcome.imports.append({"module": entry.module, "stack": entry.stack, "error": failure, "dropped_at": dropped})
+        asked = {"module": entry.module, "members": entry.members, "stack": entry.stack}
+        outcome.imports.append({**asked, "error": failure, "dropped_at": dropped})
         if isinstance(entry.error, KeyboardInterrupt) and not outcome.interrupted:
             outcome.swallowed_at = list(blame.caught_at(entry.error) or _where(entry.stack, target))
             break
@@ -135,7 +139,9 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
     outcome.raised_at = list(blame.raised_at(error) or ()) or None
     # A program that answers Ctrl-C by exiting has not swallowed it.
     outcome.interrupted = isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
-    outcome.raised_import_error = isinstance(error, ImportError)
+    skips = any(kind.__name__ in ("Skipped", "SkipTest") for kind in type(error).__mro__)
+    ends_a_script = isinstance(error, SystemExit) and target.discovered and not target.parents
+    outcome.raised_import_error = isinstance(error, ImportError) or skips or ends_a_script
     outcome.raised_by_provider = blame.raised_by_provider(error)
 
     missing = (obstacles.missing_import(link, target) for link in causes.shown(error))

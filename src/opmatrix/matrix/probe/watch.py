@@ -23,6 +23,7 @@ _INSIDE_OTHER_PACKAGES = tuple(f"{name}." for name in (OLD_ROOT, *BUILTIN_MODULE
 @dataclass
 class ProviderImport:
     module: str
+    members: list[str]
     stack: list[Place]
     error: BaseException | None = None
 
@@ -43,7 +44,7 @@ class ImportWatch:
             provider = _provider(absolute, fromlist or ())
             if provider is None:
                 return statement(name, globals, locals, fromlist, level)
-            return self._watch(provider, lambda: statement(name, globals, locals, fromlist, level))
+            return self._watch(provider, lambda: statement(name, globals, locals, fromlist, level), fromlist or ())
 
         def import_module(name: str, package: str | None = None) -> Any:
             provider = _provider(_absolute(name, package), ())
@@ -52,11 +53,11 @@ class ImportWatch:
         builtins.__import__ = import_statement
         importlib.import_module = import_module
 
-    def _watch(self, module: str, do_import: Callable[[], Any]) -> Any:
+    def _watch(self, module: str, do_import: Callable[[], Any], members: Iterable[str] = ()) -> Any:
         stack = target_stack(self._target)
         if stack is None:
             return do_import()
-        entry = ProviderImport(module, stack)
+        entry = ProviderImport(module, list(members), stack)
         self.imports.append(entry)
         try:
             if len(self.imports) - 1 == self._interrupt_at:
