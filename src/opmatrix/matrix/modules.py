@@ -71,7 +71,7 @@ class _NativeBinder:
 
 def _under(prefixes: Sequence[str]) -> list[str]:
     exact, dotted = set(prefixes), tuple(f"{prefix}." for prefix in prefixes)
-    return [name for name in list(sys.modules) if name in exact or name.startswith(dotted)]
+    return [name for name in list(sys.modules) if name in exact or name.startswith(dotted)] if prefixes else []
 
 
 def _remove(names: Collection[str]) -> list[tuple[ModuleType, str, object]]:

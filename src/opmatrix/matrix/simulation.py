@@ -7,7 +7,7 @@ import importlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import MethodDescriptorType
@@ -90,12 +90,10 @@ def _hearing(answers: Answers) -> Iterator[None]:
 def _patched(patches: Patches) -> Iterator[None]:
     saved = [vars(owner).get(name, _MISSING) for owner, name in patches]
     try:
-        for (owner, name), value in patches.items():
-            _assign(owner, name, value)
+        _assign(patches.items())
         yield
     finally:
-        for (owner, name), value in zip(patches, saved, strict=True):
-            _assign(owner, name, value)
+        _assign(zip(patches, saved, strict=True))
 
 
 def _build(gpu: bool) -> Patches:
@@ -243,8 +241,9 @@ def _place(dotted: str) -> tuple[Any, str]:
     return pkgutil.resolve_name(owner), name
 
 
-def _assign(owner: object, name: str, value: object) -> None:
-    if value is not _MISSING:
-        setattr(owner, name, value)
-    elif name in vars(owner):
-        delattr(owner, name)
+def _assign(values: Iterable[tuple[tuple[Any, str], Any]]) -> None:
+    for (owner, name), value in values:
+        if value is not _MISSING:
+            setattr(owner, name, value)
+        elif name in vars(owner):
+            delattr(owner, name)

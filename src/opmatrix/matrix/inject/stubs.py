@@ -20,9 +20,7 @@ from opmatrix.matrix.inject.own_fleet import is_python_half
 from opmatrix.matrix.marks import MARK, own_attributes
 
 _BUILT = re.compile(r"_?version|_C|\w+_(ops|cpp|cuda|ext|pb2)")
-_IMPORT_MACHINERY = re.compile(
-    r"importlib(\._\w+|\.metadata|\.util)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.(watch|sharing)"
-)
+_IMPORT_MACHINERY = re.compile(r"importlib(\.[\w.]+)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.(watch|sharing)")
 
 
 def is_unrelated(module: str) -> bool:
@@ -107,7 +105,8 @@ class InferredStubs:
     def find_distributions(self, context: Any) -> Iterator[Distribution]:
         """For a version check. Lazy, so it runs only if no finder before it had the distribution."""
         name, asker = context.name, sys._getframe(1)
-        if not name or asker.f_code.co_name != "from_name" or normalised(name) in distribution_names():
+        needs_one = any(frame.f_code.co_name == "from_name" for frame, _ in traceback.walk_stack(asker))
+        if not (name and needs_one) or normalised(name) in distribution_names():
             return
         if name in self.names or _escapes(PackageNotFoundError, _asking_frames(asker)):
             self.names.append(name)
