@@ -63,8 +63,8 @@ def test_a_wheel_that_differs_from_its_fake_fails_and_names_what_drifted(session
         "paddlefleet_ops/flash_mask/cute/interface.py": (b"softmax_scale", b"scale"),
         # deep_ep is gated, and stays in sys.modules under its own name, where it passes for a standalone one.
         "paddlefleet_ops/__init__.py": (
-            b"wraps_failure_in=ImportError))",
-            b"wraps_failure_in=ImportError))\nsys.modules['deep_ep'] = deep_ep\nis_deep_ep_available = lambda: False",
+            b"NEW),\n)",
+            b"NEW),\n)\nsys.modules['deep_ep'] = deep_ep\nis_deep_ep_available = lambda: False",
         ),
     }
     with zipfile.ZipFile(original) as source, zipfile.ZipFile(tmp_path / original.name, "w") as changed:
