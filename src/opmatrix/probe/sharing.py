@@ -10,6 +10,7 @@ import builtins
 import contextlib
 import gc
 import importlib
+import importlib.util
 import os
 import sys
 import traceback
@@ -18,6 +19,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
 from importlib.machinery import SourceFileLoader
+from itertools import accumulate
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -26,6 +28,7 @@ from opmatrix import process
 from opmatrix.matrix.cells import RUNTIME, WITH_FLASH_MASK
 from opmatrix.matrix.distributions import describe, normalised, top_level_names
 from opmatrix.matrix.inject import stubs
+from opmatrix.matrix.inject.hearing import in_paddle
 from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE
 from opmatrix.matrix.marks import is_fake, own_attributes
 from opmatrix.matrix.probe.outcome import Outcome
@@ -43,6 +46,8 @@ class SharedRunner:
     def __init__(self, targets: Sequence[Target]) -> None:
         self._own = {target.module.partition(".")[0] for target in targets}
         self._own.update(name.partition(".")[0] for name in (*targets[0].stubs, *targets[0].skip_init))
+        # Projects keep PyTorch out of their process, so it must not come in ahead of them.
+        self._own.update(["torch"] if importlib.util.find_spec("torch") else [])
         os.environ.update(targets[0].env)
         self._search_path = targets[0].search_path
         self._code: dict[str, CodeType | None] = {}
@@ -118,51 +123,68 @@ def _observed_trial(target: Target, scenario: Scenario, interrupt_at: int | None
     yield run_trial(asdict(target), asdict(scenario), interrupt_at)
 
     fresh = {name: module for name, module in list(sys.modules.items()) if name not in before}
-    tied = {"paddle", "opmatrix", "torch", *top_level_names(), *own}
-    tied.update(name.partition(".")[0] for name, module in fresh.items() if is_fake(module))
-    while more := {user for user, used in lookups.uses.items() if used & tied} - tied:
+    # The modules whose import may differ between cells. A tied package ties its submodules.
+    tied = {"paddle", "opmatrix", *top_level_names(), *own}
+    tied.update(name for name, module in fresh.items() if is_fake(module) or _holds_the_torch_proxy(module))
+    lookups.uses.pop("__main__", None)
+    while more := {user for user, used in lookups.uses.items() if not used.isdisjoint(tied)} - tied:
         tied |= more
     libraries, sources = [], {}
     for name, module in fresh.items():
-        package, spec = name.partition(".")[0], own_attributes(module).get("__spec__")
+        spec = own_attributes(module).get("__spec__")
         if spec is None or is_fake(module):
             continue
         # Paddle's own code never hears the simulated host.
-        if package not in tied or package == "paddle":
+        if tied.isdisjoint(_with_parents(name)) or in_paddle(name):
             libraries.append(name)
         elif type(spec.loader) is SourceFileLoader and stubs.is_unrelated(name):
             sources[name] = spec.origin
     yield {"asked": sorted(lookups.asked), "libraries": libraries, "sources": sources}
 
 
+def _holds_the_torch_proxy(module: object) -> bool:
+    return any(type(value).__name__ == "ProxyModule" for value in own_attributes(module).values())
+
+
+def _with_parents(name: str) -> Iterator[str]:
+    return accumulate(name.split("."), lambda parent, child: f"{parent}.{child}")
+
+
 class _Lookups:
-    """Notes which modules and distributions are asked for, and which package uses which."""
+    """Notes which modules and distributions are asked for, and which module uses which."""
 
     def __init__(self) -> None:
         self.asked: set[str] = set()
         self.uses: defaultdict[str, set[str]] = defaultdict(set)
-        statement = builtins.__import__
+        statement, function = builtins.__import__, importlib.import_module
 
         def import_statement(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
-            if globals and not level and (user := _package(globals)) not in sys.stdlib_module_names:
-                self.uses[user].add(name.partition(".")[0])
+            if globals and _is_a_user(user := str(globals.get("__name__"))):
+                package = str(globals.get("__package__")).rsplit(".", level - 1)[0] if level else ""
+                module = ".".join(filter(None, (package, name)))
+                self.uses[user].update(_with_parents(module), (f"{module}.{member}" for member in fromlist or ()))
             return statement(name, globals, locals, fromlist, level)
 
-        builtins.__import__ = import_statement
+        def import_module(name: str, package: str | None = None) -> Any:
+            # No finder hears of a module that is imported already.
+            self.find_spec(name)
+            return function(name, package)
+
+        builtins.__import__, importlib.import_module = import_statement, import_module
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         self.asked.add(name)
-        users = (_package(frame.f_globals) for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        user = next((user for user in users if user != "opmatrix" and user not in sys.stdlib_module_names), "opmatrix")
-        self.uses[user].add(name.partition(".")[0])
+        callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        self.uses[next(filter(_is_a_user, callers), "opmatrix")].update(_with_parents(name))
 
     def find_distributions(self, context: Any = None) -> tuple[()]:
         self.find_spec(normalised(getattr(context, "name", None) or _EVERY_DISTRIBUTION))
         return ()
 
 
-def _package(namespace: dict[str, Any]) -> str:
-    return str(namespace.get("__name__")).partition(".")[0]
+def _is_a_user(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package != "opmatrix" and package not in sys.stdlib_module_names

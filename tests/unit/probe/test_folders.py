@@ -291,6 +291,20 @@ def test_scenarios_that_a_target_cannot_tell_apart_run_once(probe, monkeypatch):
     assert len(Path("runs").read_text()) == 2  # one goes ahead of the rest
 
 
+def test_a_library_is_imported_once_but_for_the_parts_that_ask_the_cell(probe, tmp_path, monkeypatch):
+    files = {
+        "libraries/hub/__init__.py": "open('runs', 'a').write('.')\ntry:\n import torch\nexcept ImportError:\n pass",
+        "libraries/hub/host.py": "import importlib\nHAS_GPU = importlib.import_module('paddle').is_compiled_with_cuda()",
+        "libraries/hub/choice.py": "from . import host\nHAS_GPU = host.HAS_GPU",
+        "app/moe.py": "from hub.choice import HAS_GPU\nif HAS_GPU:\n from paddlefleet_ops import deep_ep",
+    }
+    (tmp_path / "libraries").mkdir()
+    monkeypatch.syspath_prepend(tmp_path / "libraries")
+    run = probe(files, "./app --cell new --host cpu --host sm90 --fault none")
+    assert {name: row["summary"] for name, row in run.rows.items()} == {"new-cpu": "none", "new-sm90": "new"}
+    assert len(Path("runs").read_text()) == 2  # in the first trial, and then in the process that the others fork from
+
+
 def test_a_folder_is_probed_without_forks_too(probe, monkeypatch):
     monkeypatch.setattr(runner, "_can_fork", lambda: False)
     monkeypatch.setattr(runner.process, "spawn", runner.process.fork)

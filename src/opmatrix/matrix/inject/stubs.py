@@ -128,10 +128,17 @@ def _escapes(error: type[Exception], frames: Sequence[FrameType]) -> bool:
     return bool(frames) and not any(source.handler_for(error, at.f_code.co_filename, at.f_lineno) for at in frames)
 
 
+def _is_machinery(entry: tuple[str, FrameType]) -> bool:
+    return _IMPORT_MACHINERY.fullmatch(entry[0]) is not None
+
+
 def _asking_frames(asker: FrameType) -> list[FrameType]:
     """The user's frames on the stack; none if Python, Paddle or a provider is asking."""
     stack = [(str(frame.f_globals.get("__name__")), frame) for frame, _ in traceback.walk_stack(asker)]
-    callers = (entry for entry in stack if not _IMPORT_MACHINERY.fullmatch(entry[0]))
+    # A native module has no frame of its own, and its guards cannot be read.
+    if any(frame.f_code.co_name == "_load_unlocked" for _, frame in takewhile(_is_machinery, stack)):
+        return []
+    callers = (entry for entry in stack if not _is_machinery(entry))
     users = list(takewhile(lambda entry: is_unrelated(entry[0]) and not entry[0].startswith("_pytest"), callers))
     if not users or users[0][0].partition(".")[0] in sys.stdlib_module_names:
         return []
