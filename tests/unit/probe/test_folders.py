@@ -294,7 +294,7 @@ def test_scenarios_that_a_target_cannot_tell_apart_run_once(probe, monkeypatch):
 def test_a_library_is_imported_once_but_for_the_parts_that_ask_the_cell(probe, tmp_path, monkeypatch):
     files = {
         "libraries/hub/__init__.py": "open('runs', 'a').write('.')\ntry:\n import torch\nexcept ImportError:\n pass",
-        "libraries/hub/host.py": "import importlib\nHAS_GPU = importlib.import_module('paddle').is_compiled_with_cuda()",
+        "libraries/hub/host.py": "import importlib as i\nHAS_GPU = i.import_module('paddle').is_compiled_with_cuda()",
         "libraries/hub/choice.py": "from . import host\nHAS_GPU = host.HAS_GPU",
         "app/moe.py": "from hub.choice import HAS_GPU\nif HAS_GPU:\n from paddlefleet_ops import deep_ep",
     }
