@@ -75,7 +75,8 @@ def run(arguments: argparse.Namespace) -> Record:
     review = Review(done, config, must_match, baseline)
     report = Report(review)
     report.print(console())
-    arguments.markdown_page = report.markdown()
+    if arguments.markdown:
+        arguments.markdown_page = report.markdown()
     return review.record
 
 

@@ -40,6 +40,11 @@ class FakeDistribution:
         table: dict[str, str] = self.pyproject["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
         return table
 
+    @property
+    def modules(self) -> set[str]:
+        """The top-level modules that it installs."""
+        return {Path(Path(target).parts[0]).stem for target in self.includes.values()}
+
     def files(self) -> dict[Path, Path]:
         """From each file's place in site-packages to its source."""
         found = {}
@@ -74,9 +79,7 @@ def describe(name: str) -> FakeDistribution:
 @cache
 def top_level_names() -> frozenset[str]:
     """Every top-level module that some fake installs."""
-    return frozenset(
-        Path(Path(target).parts[0]).stem for name in folders() for target in describe(name).includes.values()
-    )
+    return frozenset(module for name in folders() for module in describe(name).modules)
 
 
 @cache

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from opmatrix.loader.catalog import FLEET_ROOTS, OPERATORS
 from opmatrix.matrix.inject import source
-from opmatrix.matrix.inject.own_fleet import OLD_ROOT
+from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -44,13 +44,12 @@ class Found:
 
 
 def discover(folder: Path) -> Iterator[Found]:
-    files = list(_python_files(folder))
+    trees = {file: _read(file) for file in _python_files(folder)}
     # One module may name the roots for another to import.
-    constants = {
-        name for file in files if isinstance(tree := _read(file), ast.Module) for name in _root_constants(tree)
-    }
-    for file in files:
-        tree = _read(file, constants)
+    constants = {name for tree in trees.values() if isinstance(tree, ast.Module) for name in _root_constants(tree)}
+    for file, tree in trees.items():
+        if tree is None and constants:
+            tree = _read(file, constants)
         if isinstance(tree, ast.Module):
             yield from _Module(file, tree, constants).targets()
         elif tree:
@@ -208,7 +207,7 @@ class _Module:
         """Only the last name of what the dots stand for, which is enough to know paddlefleet's own."""
         parts = self._file.absolute().parts
         name = parts[max(0, len(parts) - level - 1)]
-        return name if name == OLD_ROOT.partition(".")[0] else "?"
+        return name if name == PACKAGE else "?"
 
 
 def _is_operator(path: str) -> bool:

@@ -44,23 +44,20 @@ def plans(spec: str | None, config: Config, flags: Options) -> list[Plan]:
             "Nothing to probe. Name a folder or a target, as in `opmatrix probe .` or "
             "`opmatrix probe myapp/moe.py:load_deep_ep`, or list targets under [tool.opmatrix] in pyproject.toml."
         )
-    named = [_plan(entry, config, flags) for entry in configured if not is_folder(entry.spec)]
+    single = [entry for entry in configured if not is_folder(entry.spec)]
+    if spec is not None and not is_folder(spec):
+        wanted = locate(spec, Path.cwd(), config.folder)[:2]
+        # A configured target keeps its options and accepted findings, however it is spelled.
+        alike = [entry for entry in single if locate(entry.spec, Path.cwd(), config.folder)[:2] == wanted]
+        best = min(alike, key=lambda entry: entry.options.env != flags.env, default=Entry(spec, config.options))
+        return [_plan(replace(best, spec=spec), config, flags)]
+    named = [_plan(entry, config, flags) for entry in single]
     folders = [entry for entry in configured if is_folder(entry.spec)]
     if spec is None:
         found = [plan for entry in folders for plan in _in_folder(entry, named, config, flags)]
         return [*named, *(plan for plan in found if plan not in named)]
-    if is_folder(spec):
-        same = (entry for entry in folders if Path(entry.spec).resolve() == Path(spec.strip()).resolve())
-        return _in_folder(next(same, Entry(spec.strip(), config.options)), named, config, flags)
-    wanted = locate(spec, Path.cwd(), config.folder)[:2]
-    # A configured target keeps its options and accepted findings, however it is spelled.
-    alike = [
-        entry
-        for entry in configured
-        if not is_folder(entry.spec) and locate(entry.spec, Path.cwd(), config.folder)[:2] == wanted
-    ]
-    best = min(alike, key=lambda entry: entry.options.env != flags.env, default=Entry(spec, config.options))
-    return [_plan(replace(best, spec=spec), config, flags)]
+    same = (entry for entry in folders if Path(entry.spec).resolve() == Path(spec.strip()).resolve())
+    return _in_folder(next(same, Entry(spec.strip(), config.options)), named, config, flags)
 
 
 def run(planned: Sequence[Plan]) -> Iterator[Probed]:
@@ -152,7 +149,7 @@ def _probe(plan: Plan, run: Runner | None = None) -> Probed:
     except UsageError as error:
         message, stopped = str(error), getattr(error, "outcome", stopped)
     where = [str(found.file), found.line] if found else [re.sub(r":[\w.]+$", "", plan.target.spec), 1]
-    gap = finding_at(kind, stopped.cause_at or stopped.raised_at or where, message, "")
+    gap = finding_at(kind, stopped.began_at or where, message, "")
     return Probed(plan.target, [], [], False, gap, stopped.stood_in)
 
 

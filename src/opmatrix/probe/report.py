@@ -11,6 +11,7 @@ from rich.console import Console
 
 from opmatrix.matrix.probe.display import Grid, grid, grouped
 from opmatrix.matrix.probe.rules import KINDS
+from opmatrix.probe.baseline import place
 from opmatrix.probe.review import Case, Review
 from opmatrix.report import markdown
 from opmatrix.report.redaction import redact, safe
@@ -35,7 +36,7 @@ class Cause:
 
     @property
     def is_open(self) -> bool:
-        return not (self.first.accepted or self.first.known)
+        return self.first.is_open
 
     def lines(self) -> list[str]:
         finding, row = self.first.finding, self.first.row
@@ -61,7 +62,7 @@ class Report:
             for case in review.cases
             if case.finding.kind != "missed" or (case.label, case.scenario, case.counts) not in crashes
         ]
-        groups = grouped(cases, lambda case: (*_place(case), case.finding.fix, case.accepted, case.known))
+        groups = grouped(cases, lambda case: (place(case.finding), case.finding.fix, case.accepted, case.known))
         self._causes = sorted((Cause(sorted(alike, key=_plainest)) for alike in groups.values()), key=_rank)
 
     def print(self, out: Console) -> None:
@@ -142,10 +143,6 @@ class Report:
             text = safe("\n".join([finding.message, *(line.strip() for line in cause.lines()[1:])]), 4000)
             fields = f"file={_escaped(plain(redact(file)), ':,')},line={finding.line},title=opmatrix {finding.kind}"
             yield f"::{'error' if cause.first.counts else 'warning'} {fields}::{_escaped(text)}"
-
-
-def _place(case: Case) -> tuple[str, int, str]:
-    return case.finding.file, case.finding.line, case.finding.kind
 
 
 def _is_exotic(case: Case) -> bool:

@@ -42,10 +42,14 @@ class Case:
         return "error" if self.finding.kind in ERRORS else "warning" if self.finding.kind in WARNINGS else "not run"
 
     @property
+    def is_open(self) -> bool:
+        return not (self.accepted or self.known)
+
+    @property
     def counts(self) -> bool:
         """Whether it keeps the run from passing."""
         is_mild = self.finding.kind in (*WARNINGS, "not-reached")
-        return not (self.accepted or self.known) and (self.strict or not is_mild)
+        return self.is_open and (self.strict or not is_mild)
 
     @property
     def replay(self) -> str | None:
@@ -145,7 +149,7 @@ def _result(name: str, probed: Probed, summary: str, cases: list[Case], data: di
     gaps = [case for case in cases if case.finding.kind in GAPS]
     findings = [case for case in cases if case.finding.kind not in GAPS]
     status: Status = "failed" if any(case.counts for case in findings) else "not run" if gaps else "passed"
-    detail = [line for case in cases if not (case.accepted or case.known) for line in case.lines()]
+    detail = [line for case in cases if case.is_open for line in case.lines()]
     data = {
         "target": probed.target.spec,
         **data,

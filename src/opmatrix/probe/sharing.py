@@ -20,7 +20,6 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from itertools import accumulate
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -35,6 +34,7 @@ from opmatrix.matrix.probe.outcome import Outcome
 from opmatrix.matrix.probe.runner import Job, outcome_of
 from opmatrix.matrix.probe.target import Target
 from opmatrix.matrix.probe.trial import available, run_trial
+from opmatrix.matrix.probe.watch import absolute_name
 from opmatrix.matrix.scenarios import Scenario
 
 _EVERY_DISTRIBUTION = "*"
@@ -112,7 +112,7 @@ def _view(scenario: Scenario, asked: Collection[str]) -> tuple[object, ...]:
 def _names(distribution: str) -> tuple[set[str], set[str]]:
     """The names by which a fake can be found, and those of them that load an operator."""
     fake = describe(distribution)
-    modules = {Path(Path(place).parts[0]).stem for place in fake.includes.values() if distribution != RUNTIME}
+    modules = set() if distribution == RUNTIME else fake.modules
     return {*modules, normalised(fake.name)}, {OLD_ROOT if module == PACKAGE else module for module in modules}
 
 
@@ -162,8 +162,7 @@ class _Lookups:
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
             if globals and _is_a_user(user := str(globals.get("__name__"))):
-                package = str(globals.get("__package__")).rsplit(".", level - 1)[0] if level else ""
-                module = ".".join(filter(None, (package, name)))
+                module = absolute_name("." * level + name, globals.get("__package__"))
                 self.uses[user].update(_with_parents(module), (f"{module}.{member}" for member in fromlist or ()))
             return statement(name, globals, locals, fromlist, level)
 

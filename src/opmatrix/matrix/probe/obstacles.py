@@ -55,10 +55,10 @@ def failing_import(error: BaseException, target: Target) -> str | None:
         return None
     # The innermost: a module that only rewords the failure may hold the GPU query, and is better left unstubbed.
     named = (link.name for link in reversed(chain(error)) if isinstance(link, ImportError))
-    name = next(filter(None, named), None) or blame.being_imported(causes.innermost(error))
+    cause = causes.innermost(error)
+    name = next(filter(None, named), None) or blame.being_imported(cause)
     if not name or name == target.module or not _is_unrelated(name, error):
         return None
-    cause = causes.innermost(error)
     return (
         f"The target gets no operator, because the import of {name} fails at {_where(cause)} "
         f"({one_line(headline(cause))}). Repair that, or add {_remedies(name, error, target)}"

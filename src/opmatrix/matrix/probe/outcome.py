@@ -54,9 +54,13 @@ class Outcome:
     output: str = ""
 
     @property
+    def began_at(self) -> Where | None:
+        return self.cause_at or self.raised_at
+
+    @property
     def root_cause(self) -> str:
         """What was raised in the first place, and where."""
-        place = self.cause_at or self.raised_at
+        place = self.began_at
         return f"{self.cause or self.raised}" + (f" (at {shown_path(place[0])}:{place[1]})" if place else "")
 
     def winner(self, operator: str) -> str | None:

@@ -91,7 +91,7 @@ class Judge:
         ):
             return
         tries = [entry for entry in outcome.imports if not entry["module"].startswith("paddle.")] or outcome.imports
-        library = OPERATORS[operator].library if operator in OPERATORS else operator
+        library = _library(operator)
 
         def relevance(entry: dict[str, Any]) -> tuple[bool, ...]:
             names_it = any(library in name for name in (entry["module"], *entry["members"]))
@@ -102,7 +102,7 @@ class Judge:
         got_words = "only Paddle's built-in" if got else "none"
         yield finding_at(
             "missed",
-            where or outcome.cause_at or outcome.raised_at or outcome.defined_at,
+            where or outcome.began_at or outcome.defined_at,
             f"The {provider} provider has a working {operator}, and the target got {got_words}.",
             f"{_how_to_reach(provider, scenario, outcome, provider in self._providers_taken(operator))} {_OR_LOAD}",
             operator,
@@ -115,11 +115,9 @@ class Judge:
         had, got = healthy.winner(operator), outcome.winner(operator)
         if had is None or got == had or got not in (None, "paddle"):
             return
-        usual = [entry["error"] for entry in healthy.imports]
-        failed = [entry for entry in outcome.imports if entry["error"] and entry["error"] not in usual]
         if had == "paddle" and outcome.available[operator] and OPERATORS[operator].builtin in fault.paddle_lacks:
             asks = (entry for entry in outcome.imports if entry["module"].startswith(OPERATORS[operator].builtin))
-            elsewhere = outcome.cause_at or outcome.raised_at or outcome.defined_at
+            elsewhere = outcome.began_at or outcome.defined_at
             yield finding_at(
                 "retired-builtin",
                 next((entry["stack"][0] for entry in asks if entry["stack"]), elsewhere),
@@ -128,6 +126,8 @@ class Judge:
                 operator,
             )
         elif fault.trouble and not outcome.raised:
+            usual = [entry["error"] for entry in healthy.imports]
+            failed = [entry for entry in outcome.imports if entry["error"] and entry["error"] not in usual]
             for entry in [entry for entry in failed if entry["dropped_at"]][:1]:
                 yield finding_at(
                     "dropped-cause",
@@ -164,7 +164,7 @@ class Judge:
         never_taken = not self._providers_taken(operator) - {"paddle"}
         if never_taken and provider in FLEET_ROOTS and operator in self._tried_in_vain and _tries(outcome, operator):
             return True
-        library = OPERATORS[operator].library if operator in OPERATORS else operator
+        library = _library(operator)
         roots = FLEET_ROOTS.get(provider, (library,))
         tries = [entry for entry in outcome.imports if f"{entry['module']}.".startswith(f"{roots[-1]}.")]
         if not tries or not tries[-1]["error"]:
@@ -195,6 +195,10 @@ class Judge:
             yield finding_at(
                 "escaped", where, f"A provider's exception escaped, although {though}.", fix, None, outcome.raised
             )
+
+
+def _library(operator: str) -> str:
+    return OPERATORS[operator].library if operator in OPERATORS else operator
 
 
 def _tries(outcome: Outcome, operator: str) -> list[dict[str, Any]]:

@@ -142,11 +142,7 @@ def _optional_in_name_only(target: Target, scenario: Scenario, stuck: Outcome, r
         (other,) = run(replace(target, needed=[*target.needed, name]), [(scenario, None)])
         # A stand-in that takes a provider's place would hide the very failure that we look for.
         keeps_providers = len(other.imports) >= len(stuck.imports)
-        if (
-            keeps_providers
-            and not other.died
-            and (other.cause_at or other.raised_at) != (stuck.cause_at or stuck.raised_at)
-        ):
+        if keeps_providers and not other.died and other.began_at != stuck.began_at:
             return {name}
     return set()
 
@@ -181,7 +177,7 @@ def _gap(target: Target, outcomes: Mapping[Scenario, Outcome], got_an_operator: 
     failed = next((entry for entry in best.imports if entry["error"]), None)
     return finding_at(
         "not-reached" if target.discovered and not imports else "cannot-run",
-        failed["stack"][0] if failed and failed["stack"] else best.cause_at or best.raised_at or best.defined_at,
+        failed["stack"][0] if failed and failed["stack"] else best.began_at or best.defined_at,
         "The target got no operator in any scenario.",
         f"For every module in the folder, write {target.spec}/ with a slash."
         if Path(target.spec).is_dir()

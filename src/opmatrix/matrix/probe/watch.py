@@ -40,14 +40,14 @@ class ImportWatch:
         def import_statement(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
-            absolute = _absolute("." * level + name, (globals or {}).get("__package__")) if level else name
+            absolute = absolute_name("." * level + name, (globals or {}).get("__package__")) if level else name
             provider = _provider(absolute, fromlist or ())
             if provider is None:
                 return statement(name, globals, locals, fromlist, level)
             return self._watch(provider, lambda: statement(name, globals, locals, fromlist, level), fromlist or ())
 
         def import_module(name: str, package: str | None = None) -> Any:
-            provider = _provider(_absolute(name, package), ())
+            provider = _provider(absolute_name(name, package), ())
             return self._watch(provider, lambda: function(name, package)) if provider else function(name, package)
 
         builtins.__import__ = import_statement
@@ -68,7 +68,7 @@ class ImportWatch:
             raise
 
 
-def _absolute(name: str, package: str | None) -> str:
+def absolute_name(name: str, package: str | None) -> str:
     try:
         return importlib.util.resolve_name(name, package)
     except ImportError:  # the import itself will say so
