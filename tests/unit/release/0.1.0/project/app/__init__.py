@@ -1,0 +1,1 @@
+raise RuntimeError("skip-init keeps this from running")
