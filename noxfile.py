@@ -20,7 +20,7 @@ sys.path.insert(0, str(ROOT / "src"))
 
 import opmatrix.nox  # noqa: E402
 from opmatrix.matrix.cells import CELLS  # noqa: E402
-from opmatrix.matrix.environments import uv  # noqa: E402
+from opmatrix.matrix.install.environments import uv  # noqa: E402
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True

@@ -7,8 +7,8 @@ import platform
 
 from benchmarks import harness, references
 from benchmarks.measure import Row
-from opmatrix.process import usable_cores
-from opmatrix.report.tables import print_table
+from opmatrix.child.process import usable_cores
+from opmatrix.report.terminal import print_table
 
 # Those that fork come before the references, whose large arrays would make each fork slower.
 GROUPS = {

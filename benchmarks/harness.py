@@ -15,11 +15,11 @@ from pathlib import Path
 import opmatrix
 from benchmarks.measure import Row, command, medians
 from opmatrix.loader.catalog import OPERATORS
-from opmatrix.matrix import environments
-from opmatrix.matrix.injection import inject, prepare
-from opmatrix.matrix.probe.runner import run_jobs
-from opmatrix.matrix.probe.target import Target
+from opmatrix.matrix.inject.injection import inject, prepare
+from opmatrix.matrix.install import environments
 from opmatrix.matrix.scenarios import Scenario
+from opmatrix.probe.runner import run_jobs
+from opmatrix.probe.target import Target
 
 _FRESH_PADDLE = command(sys.executable, "-c", "import paddle")
 # A cell in which all three operators load.

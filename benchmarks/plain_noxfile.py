@@ -6,7 +6,7 @@ from pathlib import Path
 import nox
 
 from opmatrix.matrix.cells import CELLS
-from opmatrix.matrix.wheels import build_wheels
+from opmatrix.matrix.install.environments import build_wheels
 
 # As in the real noxfile, or the baseline would lose by compiling Paddle on every import.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

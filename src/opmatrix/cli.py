@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from opmatrix import __version__
 from opmatrix.commands import options
 from opmatrix.errors import UsageError, choose
-from opmatrix.report.text import plain
+from opmatrix.text import plain
 
 COMMANDS = {
     "cells": "list the cells, hosts and faults",

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING
 
 from opmatrix.commands import options
 from opmatrix.errors import UsageError, choose
-from opmatrix.matrix import summary
 from opmatrix.matrix.cells import CELLS
-from opmatrix.matrix.environments import InstallFailed
-from opmatrix.matrix.runner import CELL_TIMEOUT, run_matrix
+from opmatrix.matrix.install import runner
+from opmatrix.matrix.install.environments import InstallFailed
+from opmatrix.matrix.install.runner import CELL_TIMEOUT, run_matrix
 from opmatrix.report import files
 from opmatrix.report.model import Record, Result
-from opmatrix.report.tables import markdown_table, print_table
-from opmatrix.report.terminal import STYLES, console, print_detail
+from opmatrix.report.terminal import STYLES, console, markdown_table, print_detail, print_table
 
 if TYPE_CHECKING:
     from nox import Session
@@ -57,7 +56,7 @@ def matrix(
 def merged_matrix(session: Session, records: Iterable[str | Path]) -> None:
     """The same table and verdict from the JSON records of separate runs, such as one CI job for each cell."""
     try:
-        record = summary.merge(map(files.read_json, records))
+        record = runner.merge(map(files.read_json, records))
     except UsageError as error:
         session.error(str(error))
     _conclude(session, record)
@@ -68,13 +67,13 @@ def _conclude(session: Session, record: Record) -> None:
     for result in record.results:
         if result.detail:
             print_detail(out, result)
-    out.print(f"\n{summary.TITLE}\n")
-    print_table(summary.HEADINGS, summary.rows(record), out)
-    out.print(f"\n{summary.verdict(record)}", style=STYLES["passed" if record.ok else "failed"])
+    out.print(f"\n{runner.TITLE}\n")
+    print_table(runner.HEADINGS, runner.rows(record), out)
+    out.print(f"\n{runner.verdict(record)}", style=STYLES["passed" if record.ok else "failed"])
     if job_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        table = markdown_table(summary.HEADINGS, summary.rows(record))
+        table = markdown_table(runner.HEADINGS, runner.rows(record))
         with Path(job_summary).open("a", encoding="utf-8") as page:
-            page.write(f"### {summary.TITLE}\n\n{table}\n**{summary.verdict(record)}**\n")
+            page.write(f"### {runner.TITLE}\n\n{table}\n**{runner.verdict(record)}**\n")
     if not record.ok:
         failed = " ".join(result.name for result in record.results if result.status != "passed")
         session.error(f"Failed cells: {failed}")

@@ -31,10 +31,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
     chosen = {f"{name}s": names for name in ("cell", "host", "fault") if (names := given.get(f"opmatrix_{name}"))}
     if chosen:
         from opmatrix.errors import UsageError
-        from opmatrix.matrix.inject import suite
+        from opmatrix.matrix.inject import selection
 
         try:
-            suite.start(early_config, args, chosen)
+            selection.start(early_config, args, chosen)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
 
@@ -47,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     report = config.getoption("opmatrix_cell_report")
     if report and not hasattr(config, "workerinput"):
-        from opmatrix.matrix.cell_report import CellReport
+        from opmatrix.matrix.install.cell_report import CellReport
 
         config.pluginmanager.register(CellReport(report))
 
@@ -56,7 +56,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if _FIXTURE not in metafunc.fixturenames and not metafunc.definition.get_closest_marker(_MARKER):
         return
     from opmatrix.errors import UsageError
-    from opmatrix.matrix.selection import Selection
+    from opmatrix.matrix.inject.selection import Selection
 
     try:
         scenarios = Selection.from_markers(
@@ -82,7 +82,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 @pytest.fixture
 def opmatrix_cell(request: pytest.FixtureRequest) -> Iterator[Scenario]:
     """The cell, host and fault that the test runs in. `.expected(operator)` is the provider that should win."""
-    from opmatrix.matrix.selection import Selection
+    from opmatrix.matrix.inject.selection import Selection
 
     if not hasattr(request, "param"):
         pytest.fail("pytest cannot repeat this test for each cell. Use opmatrix.testing.inject in it.", pytrace=False)

@@ -6,13 +6,13 @@ import math
 import os
 from dataclasses import dataclass, replace
 
-from opmatrix.checks import loading, survey
+from opmatrix.checks import subject, worker
 from opmatrix.checks.model import Check
 from opmatrix.checks.suites import SUITES, select, suite_for
 from opmatrix.checks.target import Settings, Target
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import PROVIDERS
-from opmatrix.matrix.hosts import HOSTS
+from opmatrix.matrix.cells import HOSTS
 from opmatrix.report.model import Result
 
 # The fakes of old, new and standalone are the same files, so one of the three shows all that a rehearsal can.
@@ -62,11 +62,11 @@ class Plan:
         gpus = 0
         if self.targets[0].on_cpu:
             # Imports Paddle once for every fork, and makes missing fakes one error and not one for each target.
-            with loading.simulated(self.targets[0]):
+            with subject.simulated(self.targets[0]):
                 pass
-        elif isinstance(gpus := survey.count_gpus(self.timeout), Result):
+        elif isinstance(gpus := worker.count_gpus(self.timeout), Result):
             return gpus
-        found = survey.obstacles(self.targets, self.timeout)
+        found = worker.obstacles(self.targets, self.timeout)
         return {
             "gpus": gpus,
             "obstacles": [vars(found[target]) if target in found else None for target in self.targets],

@@ -9,16 +9,15 @@ import pytest
 
 from gpu.plan import Job, Plan, environment_of_worker
 from opmatrix.checks import provenance
-from opmatrix.checks.operators import unmet
+from opmatrix.checks.display import not_run_lines, tally_lines
+from opmatrix.checks.driver import unmet
 from opmatrix.checks.worker import Worker
 from opmatrix.commands.check import toolkit
 from opmatrix.errors import UsageError
-from opmatrix.matrix.injection import import_paddle
-from opmatrix.report.checks import not_run_lines, tally_lines
+from opmatrix.matrix.inject.injection import import_paddle
 from opmatrix.report.files import write_json
-from opmatrix.report.model import Record, Result
-from opmatrix.report.text import one_line
-from opmatrix.report.verdict import verdict
+from opmatrix.report.model import Record, Result, verdict
+from opmatrix.text import one_line
 
 # Its ranks take every GPU, so its checks stay together on one xdist worker.
 SPANS_ALL_GPUS = "deep_ep"

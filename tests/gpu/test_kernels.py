@@ -1,6 +1,6 @@
 import pytest
 
-from opmatrix.report.text import plain
+from opmatrix.text import plain
 
 
 @pytest.mark.gpu

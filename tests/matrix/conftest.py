@@ -3,7 +3,7 @@
 import pytest
 
 from opmatrix.matrix.cells import CELLS
-from opmatrix.matrix.selection import installed_cell
+from opmatrix.matrix.inject.selection import installed_cell
 
 
 @pytest.fixture(autouse=True, scope="session")

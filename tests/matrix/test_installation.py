@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from opmatrix import process
+from opmatrix.child import process
+from opmatrix.matrix.cells import HOSTS
 from opmatrix.matrix.distributions import describe, distribution_names, normalised
-from opmatrix.matrix.hosts import HOSTS
-from opmatrix.matrix.injection import import_paddle
+from opmatrix.matrix.inject.injection import import_paddle
 from opmatrix.matrix.marks import is_fake_distribution
 from opmatrix.matrix.observation import differences, observe
 from opmatrix.testing import inject, installed

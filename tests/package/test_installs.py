@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import opmatrix
-from opmatrix.matrix import environments
+from opmatrix.matrix.install import environments
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DOWNSTREAM_NOXFILE = """

@@ -4,10 +4,9 @@ import pytest
 
 from opmatrix.matrix.cells import REAL_CELLS
 from opmatrix.matrix.distributions import CHECKOUT
-from opmatrix.matrix.environments import Environment
+from opmatrix.matrix.install.environments import Environment
 from opmatrix.qualify.installing import NotBuilt, build
-from opmatrix.qualify.recipe import Recipe, Source
-from opmatrix.qualify.wanted import wanted_packages
+from opmatrix.qualify.recipe import Recipe, Source, wanted_packages
 from staged import wheel
 
 CUTLASS = "nvidia-cutlass-dsl"

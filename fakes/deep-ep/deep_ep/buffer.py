@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from opmatrix_fakes import names
-from opmatrix_fakes.ep.buffer import BaseBuffer, Tensor
-from opmatrix_fakes.ep.config import FORK, Config
+from opmatrix_fakes.ep.buffer import BaseBuffer
+from opmatrix_fakes.ep.config import FORK, Config, Tensor
 from opmatrix_fakes.ep.events import EventOverlap, finish
 from opmatrix_fakes.unmodelled import NotModelled
 

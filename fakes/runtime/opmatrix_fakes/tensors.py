@@ -30,3 +30,17 @@ def to_tensor(array: Array) -> Any:
         if array.dtype == numpy_type:
             return paddle.to_tensor(array.view(carrier)).view(paddle_type)
     return paddle.to_tensor(array)
+
+
+def poisoned(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Memory that a real kernel leaves unwritten. All bits are set.
+
+    That is NaN in every float type and as a UE8M0 scale, and -1 as an integer.
+    """
+    array = np.empty(shape, dtype)
+    array.view(np.uint8).fill(0xFF)
+    return array
+
+
+def padded(rows: Array, length: int) -> Array:
+    return np.concatenate([rows, poisoned((length - len(rows), *rows.shape[1:]), rows.dtype)])

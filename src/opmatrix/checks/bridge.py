@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opmatrix.checks import compare
-from opmatrix.checks.outcomes import CheckFailed, NotRun
+from opmatrix.checks.failures import CheckFailed, NotRun
 
 Array = NDArray[Any]
 Tensor = Any

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from opmatrix.checks import errormap
-from opmatrix.checks.outcomes import CheckFailed
+from opmatrix.checks.failures import CheckFailed
 
 Array = NDArray[Any]
 
@@ -20,6 +19,10 @@ UNCALIBRATED = (
     "Note: this bound is uncalibrated. Its constants come from emulations on a CPU, not from a real GPU, "
     "so a narrow miss may be the bound's fault."
 )
+
+_MOST_LINES = 8
+_MOST_COLUMNS = 64
+_MOST_SPANS = 6
 
 
 def within(
@@ -139,5 +142,41 @@ def _explain(name: str, worst: tuple[int, ...], facts: list[str], got: Array, wr
     lines = [f"Worst element of {name}, at [{place}] in shape {list(wrong.shape)}:", *(f"  {fact}" for fact in facts)]
     if not_finite := int((wrong & ~np.isfinite(got)).sum()):
         lines.append(f"NaN or infinite: {not_finite:,} of the wrong elements.")
-    lines.append(errormap.draw(wrong, axes if named else [f"axis {axis}" for axis in range(wrong.ndim)]))
+    lines.append(draw(wrong, axes if named else [f"axis {axis}" for axis in range(wrong.ndim)]))
     return "\n".join(lines).rstrip()
+
+
+def draw(wrong: NDArray[np.bool_], axes: Sequence[str]) -> str:
+    """Draw the two longest axes, and list the affected positions along every axis."""
+    if wrong.size < 2:
+        return ""
+    spread = [axis for axis in range(wrong.ndim) if wrong.shape[axis] > 1]
+    lines = [f"  {axes[axis]}: {_spans(_any_along(wrong, [axis]))}" for axis in spread]
+    drawn = sorted(sorted(spread, key=lambda axis: -wrong.shape[axis])[:2])
+    plane = np.atleast_2d(_any_along(wrong, drawn))
+    height, width = _step(plane.shape[0], _MOST_LINES), _step(plane.shape[1], _MOST_COLUMNS)
+    down = f"{axes[drawn[0]]} down, " if len(drawn) == 2 else ""
+    lines.append(f"  {down}{axes[drawn[-1]]} across; a mark is {height} x {width}: # all wrong, + some, . none")
+    for top in range(0, plane.shape[0], height):
+        tiles = [plane[top : top + height, left : left + width] for left in range(0, plane.shape[1], width)]
+        marks = "".join("#" if tile.all() else "+" if tile.any() else "." for tile in tiles)
+        lines.append(f"  {top if down else '':>7} {marks}")
+    return "\n".join(["Where:", *lines])
+
+
+def _any_along(wrong: NDArray[np.bool_], kept: Sequence[int]) -> NDArray[np.bool_]:
+    return np.asarray(wrong.any(axis=tuple(axis for axis in range(wrong.ndim) if axis not in kept)))
+
+
+def _step(length: int, most: int) -> int:
+    """A power of two, so that marks line up with a kernel's tiles."""
+    return 1 << ((length - 1) // most).bit_length()
+
+
+def _spans(affected: NDArray[np.bool_]) -> str:
+    if affected.all():
+        return f"all {affected.size}"
+    edges = np.flatnonzero(np.diff(affected, prepend=False, append=False)).reshape(-1, 2)
+    spans = [f"{start}" if stop - start == 1 else f"{start}-{stop - 1}" for start, stop in edges[:_MOST_SPANS]]
+    more = ", ..." if len(edges) > _MOST_SPANS else ""
+    return f"{', '.join(spans)}{more} ({affected.sum()} of {affected.size})"

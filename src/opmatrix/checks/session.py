@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from opmatrix.checks import generation
+from opmatrix.checks.failures import CheckFailed, NotRun, failure_from
 from opmatrix.checks.model import Check, Suite
-from opmatrix.checks.outcomes import CheckFailed, NotRun, failure_from
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings, Target, replay_line
 from opmatrix.checks.trial import Trial
 from opmatrix.report.model import Result
-from opmatrix.report.text import one_line, plain
+from opmatrix.text import one_line, plain
 
 # Leaves room for the case and the replay line in a detail that every format shows whole.
 _EXPLANATION_LIMIT = 8_000

@@ -1,18 +1,32 @@
-"""The thing under test, loaded and ready to call."""
+"""The thing under test, and the steps that load it. Each step has its own way of saying why it cannot."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
+import inspect
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import opmatrix
-from opmatrix.checks import loading
 from opmatrix.checks.bridge import BRIDGES, Bridge, Device
-from opmatrix.checks.outcomes import NotRun
+from opmatrix.checks.failures import CheckFailed, NotRun, failure_from
 from opmatrix.checks.target import Target
+from opmatrix.errors import UsageError, headline
+from opmatrix.matrix import cells
+from opmatrix.matrix.inject import injection
+from opmatrix.matrix.marks import is_fake
 from opmatrix.report.model import Backend
+
+_INSTALL = {
+    "paddle": "Install paddlepaddle-gpu from Paddle's wheel index, or on a CPU opmatrix's \"cpu\" extra",
+    "torch": 'Install it, or opmatrix\'s "torch" extra',
+}
+# The cell, and the fault, in which each provider's fakes can be loaded.
+_FAKES = {"old": ("old+flash_mask", None), "standalone": ("neither+flash_mask", "standalone-beside")}
 
 
 @dataclass(frozen=True)
@@ -62,7 +76,7 @@ class Subject:
             raise NotRun(f"needs {operator} too, and --impl gives one operator")
         same = self.provider in ("old", "new", "standalone") and opmatrix.resolve(operator, order=[self.provider])
         provider = self.provider if same and same.provider else None
-        target, value = loading.provided(replace(self.target, operator=operator, provider=provider))
+        target, value = provided(replace(self.target, operator=operator, provider=provider))
         return replace(self, target=target, value=value)
 
 
@@ -74,18 +88,110 @@ def open_subject(target: Target) -> Iterator[Subject]:
     in place of a real one, and UsageError for an `impl` that names nothing.
     """
     with contextlib.ExitStack() as stack:
-        bridge = loading.bridge_for(target)
+        bridge = bridge_for(target)
         if target.on_cpu and bridge.name == "paddle":
             # A GPU build would put the subject's own tensors on the GPU, which a forked process cannot use.
             bridge.module.set_device("cpu")
         if target.backend == "fake":
-            capability = stack.enter_context(loading.simulated(target))
+            capability = stack.enter_context(simulated(target))
         else:
-            capability = loading.first_gpu(bridge, target) if bridge.device == "gpu" else None
-        target, value = (target, loading.imported(target)) if target.backend == "impl" else loading.provided(target)
+            capability = first_gpu(bridge, target) if bridge.device == "gpu" else None
+        target, value = (target, imported(target)) if target.backend == "impl" else provided(target)
         yield Subject(target, value, bridge, capability)
 
 
 def implementation(operator: str, value: Any, *, framework: str = "paddle") -> Subject:
     """A function or module that is already at hand, as `--impl` with `--device cpu` would load it."""
     return Subject(Target(operator, "impl", device="cpu", framework=framework), value, BRIDGES[framework]("cpu"))
+
+
+def bridge_for(target: Target) -> Bridge:
+    try:
+        return BRIDGES[target.framework]("cpu" if target.on_cpu else "gpu")
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == target.framework:
+            raise NotRun(f"{target.framework} is not installed. {_INSTALL[target.framework]}") from None
+        raise failure_from(error, f"importing {target.framework} raised", "unavailable") from None
+
+
+def first_gpu(bridge: Bridge, target: Target) -> tuple[int, int]:
+    if gpus := bridge.gpus():
+        return gpus[0][1]
+    instead = "Add --device cpu for CPU tensors" if target.impl else "`opmatrix doctor` says why"
+    raise NotRun(f"no GPU: {bridge.name} {bridge.module.__version__} sees no CUDA device. {instead}")
+
+
+@contextlib.contextmanager
+def simulated(target: Target) -> Iterator[tuple[int, int] | None]:
+    """Simulate the target's host, and give its compute capability."""
+    cell, fault = _FAKES.get(target.provider or "", ("new+flash_mask", None))
+    with injection.installed(target.host) if target.installed else injection.inject(cell, target.host, fault):
+        yield cells.HOSTS[target.host].capability
+
+
+def provided(target: Target) -> tuple[Target, Any]:
+    """The operator from the loader, and the target with its provider filled in."""
+    found = opmatrix.resolve(target.operator, order=[target.provider] if target.provider else None)
+    if found.provider is None:
+        for attempt in found.attempts:
+            if attempt.status == "broken":
+                what = f"provider {attempt.provider} is broken (`opmatrix doctor` says more):"
+                raise failure_from(attempt.error, what, "unavailable")
+        reasons = "; ".join(_why_not(attempt) for attempt in found.attempts)
+        builtin = target.provider is None and opmatrix.resolve(target.operator, order=["paddle"]).provider
+        raise NotRun(f"{reasons}. --provider paddle checks Paddle's own {target.operator}" if builtin else reasons)
+    if target.backend == "real" and is_fake(found.value):
+        raise CheckFailed(
+            f"provider {found.provider} is one of opmatrix's fakes, which a real run refuses. Install the real package",
+            kind="unavailable",
+        )
+    return replace(target, provider=found.provider), found.value
+
+
+def _why_not(attempt: Any) -> str:
+    if attempt.status == "unsupported":
+        return f"provider {attempt.provider} is unsupported ({headline(attempt.error)})"
+    return f"provider {attempt.provider} is {attempt.status}"
+
+
+def imported(target: Target) -> Any:
+    """The value that MODULE[:ATTR] or FILE.py[:ATTR] names."""
+    source, _, attribute = (target.impl or "").partition(":")
+    value = _import(source)
+    if not attribute and target.operator == "flashmask_attention":
+        attribute = target.operator
+    for name in filter(None, attribute.split(".")):
+        if not hasattr(value, name):
+            public = ", ".join([found for found in dir(value) if not found.startswith("_")][:20]) or "nothing public"
+            raise UsageError(f"{source} has no {attribute!r}; it has {public}. Use --impl MODULE:ATTR.")
+        value = getattr(value, name)
+    if target.operator == "flashmask_attention" and not callable(value):
+        raise UsageError(f"{target.impl} is not a function. Give one with the signature of flashmask_attention.")
+    if target.operator != "flashmask_attention" and inspect.isroutine(value):
+        raise UsageError(f"{target.impl} is a function, and {target.operator} is a module. Use --impl {source}.")
+    return value
+
+
+def _import(source: str) -> Any:
+    folder, name = Path.cwd(), source
+    if source.endswith(".py") or "/" in source:
+        path = Path(source).expanduser().resolve()
+        if not path.exists():
+            raise UsageError(f"There is no file {source}. Give --impl a Python file, or a module's name.")
+        if path.is_dir() and not (path / "__init__.py").exists():
+            raise UsageError(f"{source} is a folder without __init__.py. Give --impl a Python file, or a package.")
+        folder, name = path.parent, path.stem
+    if not name or name.startswith("."):
+        raise UsageError(f"{source!r} is not a module's name. Use --impl MODULE[:ATTR] or --impl FILE.py[:ATTR].")
+    # As `python -m` and `python FILE` do, so that the module finds its neighbours.
+    if str(folder) not in sys.path[:1]:
+        sys.path.insert(0, str(folder))
+    try:
+        module = importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise UsageError(f"There is no module {name!r}. Install it, or give --impl the path of its file.") from None
+        raise failure_from(error, f"importing {source} raised", "unavailable") from None
+    if name != source and not Path(getattr(module, "__file__", None) or "/").resolve().is_relative_to(folder):
+        raise UsageError(f"{source} has the name of a module that is already imported. Rename the file.")
+    return module

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
-from opmatrix.matrix.hosts import DEFAULT_HOST
+from opmatrix.matrix.cells import DEFAULT_HOST
 from opmatrix.report.model import Backend
 
 Profile = Literal["quick", "full"]

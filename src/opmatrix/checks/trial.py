@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from opmatrix.checks import compare
 from opmatrix.checks.bridge import Array, Tensor
-from opmatrix.checks.outcomes import CheckFailed, NotRun, failure_from
+from opmatrix.checks.failures import CheckFailed, NotRun, failure_from
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings
 from opmatrix.errors import headline

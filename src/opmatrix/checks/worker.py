@@ -10,19 +10,23 @@ import re
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from opmatrix import process
-from opmatrix.checks import loading, provenance, session
+from opmatrix.checks import provenance, session, subject
+from opmatrix.checks import subject as loading
+from opmatrix.checks.failures import CheckFailed, NotRun, failure_from
 from opmatrix.checks.model import Check
-from opmatrix.checks.outcomes import CheckFailed, NotRun, failure_from
 from opmatrix.checks.subject import Subject, open_subject
 from opmatrix.checks.suites import find, suite_for
 from opmatrix.checks.target import Settings, Target
+from opmatrix.child import process
 from opmatrix.errors import UsageError
+from opmatrix.matrix.marks import is_fake_distribution
 from opmatrix.report.model import Result
 
 _POLL_SECONDS = 0.003
@@ -32,6 +36,8 @@ _OUTPUT_LINES = 60
 _HARNESS_FRAMES = re.compile(
     r'^  File ".*opmatrix/checks/(trial|loading)\.py".*\n(  (File |\.\.\.).*\n?)*', re.MULTILINE
 )
+
+_HOST = Target("host")
 
 
 class Worker:
@@ -169,3 +175,58 @@ def _device_answers(subject: Subject) -> bool:
     except Exception:
         return False
     return True
+
+
+def count_gpus(timeout: float) -> int | Result:
+    """How many GPUs Paddle sees, or a result named "host" that says why no real run is possible here."""
+    if fakes := sorted({found.name for found in metadata.distributions() if is_fake_distribution(found)}):
+        problem = f"a real run refuses fakes, and these are installed: {', '.join(fakes)}. Install the real packages"
+        return obstacle_from(CheckFailed(problem, kind="unavailable"), _HOST)
+    finished = process.spawn(_count_gpus, timeout=timeout).wait()
+    if not finished.messages:
+        return obstacle_from(death(finished, timeout, "while looking for a GPU"), _HOST)
+    answer = finished.messages[0]
+    return answer if isinstance(answer, int) else Result(**answer)
+
+
+def obstacles(targets: Sequence[Target], timeout: float) -> dict[Target, Result]:
+    """Why each target that does not load does not. Providers load apart: two copies of a library may clash."""
+    providers = dict.fromkeys(target.provider for target in targets)
+    groups = [[target for target in targets if target.provider == provider] for provider in providers]
+    found: dict[Target, Result] = {}
+    while groups:
+        unasked = []
+        for position, finished in process.run_all(partial(_start, group, timeout) for group in groups):
+            group, answers = groups[position], finished.messages
+            found.update({target: Result(**answer) for target, answer in zip(group, answers, strict=False) if answer})
+            if len(answers) < len(group):
+                culprit, *rest = group[len(answers) :]
+                found[culprit] = session.failed(culprit, Settings(), "", death(finished, timeout, "while loading"))
+                unasked += [rest] if rest else []
+        groups = unasked
+    return found
+
+
+def _start(group: Sequence[Target], timeout: float) -> process.Child:
+    start: Any = process.fork if group[0].on_cpu else process.spawn
+    child: process.Child = start(_try_loading, [vars(target) for target in group], timeout=timeout)
+    return child
+
+
+def _try_loading(group: list[dict[str, Any]]) -> Iterator[dict[str, Any] | None]:
+    for target in (Target(**described) for described in group):
+        try:
+            with open_subject(target):
+                obstacle = None
+        except Exception as error:
+            obstacle = vars(obstacle_from(error, target))
+        yield obstacle
+
+
+def _count_gpus() -> int | dict[str, Any]:
+    try:
+        bridge = subject.bridge_for(_HOST)
+        subject.first_gpu(bridge, _HOST)
+    except (NotRun, CheckFailed) as error:
+        return vars(obstacle_from(error, _HOST))
+    return len(bridge.gpus())

@@ -5,14 +5,12 @@ from __future__ import annotations
 import argparse
 
 from opmatrix.loader.catalog import OPERATORS
-from opmatrix.matrix.cells import CELLS, RUNTIME
+from opmatrix.matrix.cells import CELLS, DEFAULT_HOST, HOSTS, RUNTIME
 from opmatrix.matrix.distributions import describe
 from opmatrix.matrix.faults import FAULTS
-from opmatrix.matrix.hosts import DEFAULT_HOST, HOSTS
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.report.model import Record, Result
-from opmatrix.report.tables import print_table
-from opmatrix.report.terminal import console
+from opmatrix.report.terminal import console, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from opmatrix.checks.operators import run_operators
+from opmatrix.checks.display import Progress, print_summary
+from opmatrix.checks.driver import run_operators
 from opmatrix.checks.suites import SUITES, select, suite_for
 from opmatrix.checks.target import DEFAULT_TIMEOUTS, Settings, Target
 from opmatrix.commands.options import seconds
-from opmatrix.doctor import host
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import PROVIDERS
-from opmatrix.matrix.hosts import DEFAULT_HOST, HOSTS
+from opmatrix.matrix import machine as host
+from opmatrix.matrix.cells import DEFAULT_HOST, HOSTS
 from opmatrix.report import terminal
-from opmatrix.report.checks import print_summary
 from opmatrix.report.model import Record
-from opmatrix.report.progress import Progress
 
 _WIDEST_NAME = 64
 

@@ -16,7 +16,7 @@ from opmatrix.report import terminal
 from opmatrix.report.changes import CHANGES, compare
 from opmatrix.report.files import read_json
 from opmatrix.report.model import Record
-from opmatrix.report.text import one_line
+from opmatrix.text import one_line
 
 _MOST_LISTED = 20
 _LONG_HASH = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")

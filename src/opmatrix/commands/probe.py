@@ -9,16 +9,14 @@ from pathlib import Path
 from opmatrix import __version__
 from opmatrix.commands.options import seconds, would_replace
 from opmatrix.errors import UsageError
-from opmatrix.matrix.probe.acceptance import Acceptance
-from opmatrix.matrix.probe.config import Config, Options, find_config
-from opmatrix.matrix.probe.target import DEFAULT_TIMEOUT, is_folder
 from opmatrix.probe import project
-from opmatrix.probe.baseline import Baseline
-from opmatrix.probe.report import Report
-from opmatrix.probe.review import Review
+from opmatrix.probe.config import Acceptance, Config, Options, find_config
+from opmatrix.probe.display import Report
+from opmatrix.probe.review import Baseline, Review
+from opmatrix.probe.target import DEFAULT_TIMEOUT, is_folder
 from opmatrix.report.model import Record, Result
 from opmatrix.report.terminal import STYLES, console
-from opmatrix.report.text import plain
+from opmatrix.text import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

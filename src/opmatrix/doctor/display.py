@@ -12,7 +12,7 @@ from rich.text import Text
 from opmatrix.loader.catalog import LOADABLE, PROVIDERS
 from opmatrix.report.model import Record, Result
 from opmatrix.report.terminal import STYLES, print_verdict, result_line
-from opmatrix.report.text import one_line, plain
+from opmatrix.text import one_line, plain
 
 _STATUS_WIDTH = len("unsupported") + 2
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
+from opmatrix.child.process import Finished
 from opmatrix.errors import chain
-from opmatrix.process import Finished
 from opmatrix.report.redaction import redact, safe
-from opmatrix.report.text import one_line, plain
+from opmatrix.text import one_line, plain
 
 _FRAMES_KEPT = 8
 _LINES_KEPT = 20
@@ -23,7 +23,7 @@ _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 # The import machinery, the doctor's own frames and Python's list of native modules explain nothing.
 _NOISE = re.compile(
     r"<frozen importlib|importlib/__init__\.py|/paddle/compat/proxy\.py|<string>|^Extension modules:"
-    r"|/opmatrix/(?:doctor/|loader/|process\.py)"
+    r"|/opmatrix/(?:doctor/|loader/|child/)"
 )
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
 # A process lives on after a warning, so that is not why it ended. The second form is glog's.

@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opmatrix import process
-from opmatrix.doctor import findings, inventory
-from opmatrix.doctor.host import TOOL_SECONDS, Gpu, Machine, survey
+from opmatrix.child import process
+from opmatrix.doctor import imports, inventory
 from opmatrix.doctor.imports import Launcher, Outcome, try_everything
+from opmatrix.doctor.inventory import inspect_wheels
 from opmatrix.doctor.layout import Layout
 from opmatrix.doctor.packages import OURS, by_name, installed
 from opmatrix.doctor.situation import Situation
-from opmatrix.doctor.wheel import inspect_wheels
-from opmatrix.matrix.hosts import HOSTS
+from opmatrix.matrix.cells import HOSTS
+from opmatrix.matrix.machine import TOOL_SECONDS, Gpu, Machine, survey
 from opmatrix.report.model import Record
 from opmatrix.report.redaction import redact_record
 
@@ -42,8 +42,8 @@ def examine(
     situation = Situation(machine, by_name(every_copy), Layout.importable(), capability=machine.capability)
     outcomes = try_everything(situation.layout, modules, timeout=timeout, host=host, launch=launch)
     situation = _with_paddle(situation, outcomes.get("paddle"))
-    results = [*inventory.inspect(situation, every_copy), *findings.interpret(outcomes, situation)]
-    context = _context(situation, paddle=findings.describe_paddle(outcomes.get("paddle")))
+    results = [*inventory.inspect(situation, every_copy), *imports.interpret(outcomes, situation)]
+    context = _context(situation, paddle=imports.describe_paddle(outcomes.get("paddle")))
     if any(result.backend == "fake" for result in results):
         context["fakes"] = "FAKE packages made by opmatrix are installed. They say nothing about real kernels."
     return redact_record(Record("doctor", results, context))

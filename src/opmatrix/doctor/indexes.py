@@ -7,8 +7,8 @@ import shlex
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from opmatrix.doctor.host import Release
 from opmatrix.doctor.packages import OPERATOR_PACKAGES
+from opmatrix.matrix.machine import Release
 
 _URL = "https://www.paddlepaddle.org.cn/packages/{channel}/cu{cuda}/"
 _STABLE = [(12, 6), (12, 9), (13, 0)]

@@ -1,18 +1,35 @@
-"""What is wrong with the installed files and their metadata, found without importing anything."""
+"""What is wrong with the installed files, or would be with some wheels. Nothing is imported or installed."""
 
 from __future__ import annotations
 
+import platform
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from opmatrix.doctor.kinds.python import ops_not_installed
-from opmatrix.doctor.layout import LIBRARIES, TOP_LEVEL, copies_on_path, leftover_folders
-from opmatrix.doctor.packages import OPERATOR_PACKAGES, OURS, PADDLE_BUILDS, Package
-from opmatrix.doctor.pins import Clash, active_pins, clashes
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.tags import sys_tags
+from packaging.utils import parse_wheel_filename
+
+from opmatrix.doctor.layout import LIBRARIES, TOP_LEVEL, Layout, copies_on_path, leftover_folders
+from opmatrix.doctor.packages import (
+    OPERATOR_PACKAGES,
+    OURS,
+    PADDLE_BUILDS,
+    Clash,
+    Package,
+    Pin,
+    active_pins,
+    clashes,
+    read_wheel,
+)
+from opmatrix.doctor.python_errors import ops_not_installed
 from opmatrix.doctor.situation import Diagnosis, Situation
+from opmatrix.errors import UsageError
 from opmatrix.loader.presence import is_installed
 from opmatrix.report.model import Result
-from opmatrix.report.text import counted
+from opmatrix.text import counted
 
 
 def inspect(situation: Situation, every_copy: list[Package]) -> list[Result]:
@@ -132,3 +149,58 @@ def _requirements(situation: Situation) -> list[Result]:
     ]
     summary = f"no clash among {counted(len(packages), 'distribution')}"
     return found or [Result("requirements", "passed", "real", summary, data={"notes": notes})]
+
+
+def inspect_wheels(paths: Sequence[Path], situation: Situation) -> list[Result]:
+    """Each wheel takes the place of an installed package of its name. Clashes that involve no wheel are left out."""
+    contents = [read_wheel(path) for path in dict.fromkeys(paths)]
+    wheels = {wheel.name: wheel for wheel, _ in contents}
+    if len(wheels) < len(contents):
+        raise UsageError(
+            "Two of the wheels are the same package, and cannot be installed together. Ask about each alone."
+        )
+    after = replace(situation, packages={**situation.packages, **wheels})
+    found = [
+        clash
+        for clash in clashes(after.packages)
+        if clash.name in wheels or any(pin.owner.name in wheels for pin in (*clash.unmet, *_opponents(clash)))
+    ]
+    # An installer moves a dependency by itself, where some version meets every pin.
+    moved = [clash for clash in found if clash.solvable and clash.name not in wheels]
+    notes = [f"Installing replaces {clash.present} with {clash.wanted}." for clash in moved]
+    failures = [clash_result(clash, after) for clash in found if clash not in moved]
+    no_clash = Result(
+        "requirements", "passed", after.backend(*wheels), "no clash with what is installed", data={"notes": notes}
+    )
+    return [*(_fit(wheel, files, after) for wheel, files in contents), *(failures or [no_clash])]
+
+
+def _opponents(clash: Clash) -> list[Pin]:
+    return [] if clash.solvable else clash.opponents
+
+
+def _fit(wheel: Package, files: list[str], after: Situation) -> Result:
+    name, backend = f"wheel/{wheel.name}", after.backend(wheel.name)
+    if wheel.damage:
+        diagnosis = Diagnosis("damaged-metadata", "Installers may refuse this wheel.", "Fetch or build it again.")
+        return diagnosis.as_result(name, backend, "; ".join(wheel.damage))
+    if misfit := _misfit(wheel):
+        step = f"Get the wheel for Python {platform.python_version()} on {platform.machine()}."
+        return Diagnosis("wrong-platform", "An installer will refuse it here.", step).as_result(name, backend, misfit)
+    others = [str(after.packages[build]) for build in PADDLE_BUILDS if build != wheel.name and build in after.packages]
+    if wheel.name in PADDLE_BUILDS and others:
+        diagnosis = Diagnosis("two-paddles", "Both install the package paddle.", "Uninstall the other build first.")
+        return diagnosis.as_result(name, backend, f"{wheel} would be installed over {others[0]}")
+    holds = f" holds: {Layout.of_files(files)}" if wheel.name in OPERATOR_PACKAGES else " fits this Python"
+    return Result(name, "passed", backend, f"{wheel}{holds}")
+
+
+def _misfit(wheel: Package) -> str:
+    tags = parse_wheel_filename(wheel.folder.name)[3]
+    if tags.isdisjoint(sys_tags()):
+        return f"{wheel} is built for {', '.join(sorted(map(str, tags)))}"
+    try:
+        fits = SpecifierSet(wheel.requires_python).contains(platform.python_version().rstrip("+"), prereleases=True)
+    except InvalidSpecifier:
+        fits = True  # as installers take it
+    return "" if fits else f"{wheel} requires Python {wheel.requires_python}"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from opmatrix.doctor.host import Machine, Release
 from opmatrix.doctor.indexes import install_advice
 from opmatrix.doctor.layout import Layout
 from opmatrix.doctor.packages import Package
+from opmatrix.matrix.machine import Machine, Release
 from opmatrix.report.model import Backend, Result
 
 

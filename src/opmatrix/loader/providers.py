@@ -9,8 +9,8 @@ from typing import Any
 
 from opmatrix.loader import hardware, proxy
 from opmatrix.loader.catalog import FLEET_ROOTS, OPERATORS, ROOT, Operator
-from opmatrix.loader.outcome import Attempt, Status
 from opmatrix.loader.presence import is_installed
+from opmatrix.loader.resolution import Attempt, Status
 
 
 class _Declined(Exception):

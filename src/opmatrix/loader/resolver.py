@@ -13,8 +13,8 @@ from typing import Any
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader import hardware
 from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, PROVIDERS, ROOT
-from opmatrix.loader.outcome import Attempt, Resolution, Unavailable
 from opmatrix.loader.providers import Providers
+from opmatrix.loader.resolution import Attempt, Resolution, Unavailable
 
 logger = logging.getLogger("opmatrix")
 

@@ -1,4 +1,4 @@
-"""The cells: what is installed. The noxfile, the tests, the probe and `opmatrix cells` all read this."""
+"""The cells, which say what is installed, and the hosts that they are simulated on. Each is defined here once."""
 
 from __future__ import annotations
 
@@ -44,3 +44,27 @@ CELLS = {
 
 # A real API always carries flash_mask, and the GPU alone decides whether it is usable.
 REAL_CELLS = {name: cell for name, cell in CELLS.items() if not (cell.flash_mask and (cell.old or cell.new))}
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    capability: tuple[int, int] | None
+    gpu: str
+
+    @property
+    def major(self) -> int:
+        return self.capability[0] if self.capability else 0
+
+
+HOSTS = {
+    host.name: host
+    for host in (
+        Host("cpu", None, "none"),
+        Host("sm80", (8, 0), "A100"),
+        Host("sm90", (9, 0), "H100"),
+        Host("sm100", (10, 0), "B200"),
+        Host("sm103", (10, 3), "B300"),
+    )
+}
+DEFAULT_HOST = "sm100"

@@ -1,17 +1,18 @@
-"""A scenario: one cell on one host, with at most one fault."""
+"""A scenario is one cell on one host, with at most one fault. This also chooses which of them to run."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
 from opmatrix.errors import choose
 from opmatrix.loader.catalog import LOADABLE
 from opmatrix.matrix import expected
-from opmatrix.matrix.cells import CELLS
+from opmatrix.matrix.cells import CELLS, DEFAULT_HOST, HOSTS
 from opmatrix.matrix.faults import FAULTS, HEALTHY, Fault
-from opmatrix.matrix.hosts import DEFAULT_HOST, HOSTS
+
+NO_FAULT = "none"
 
 
 @dataclass(frozen=True)
@@ -60,3 +61,34 @@ def combine(cells: Iterable[str], hosts: Iterable[str], faults: Iterable[str | N
 def where_it_matters(fault: str) -> list[Scenario]:
     places = (place.split("@") for place in FAULTS[fault].matters)
     return [Scenario(cell, host, fault) for cell, host in places]
+
+
+def chosen_scenarios(
+    cells: Sequence[str] = (), hosts: Sequence[str] = (), faults: Sequence[str] = (), everything: bool = False
+) -> list[Scenario]:
+    """Every healthy cell on every host, and each fault where it matters; or, with `everything`, the whole product."""
+    named_cells = [choose("cell", name, CELLS) for name in cells]
+    named_hosts = [choose("host", name, HOSTS) for name in hosts]
+    named_faults = [choose("fault", name, [NO_FAULT, *FAULTS]) for name in faults]
+    all_cells, all_hosts = named_cells or list(CELLS), named_hosts or list(HOSTS)
+    scenarios = []
+    for fault in named_faults or [NO_FAULT, *(name for name in FAULTS if not FAULTS[name].fatal)]:
+        if fault == NO_FAULT or everything:
+            scenarios += combine(all_cells, all_hosts, [None if fault == NO_FAULT else fault])
+        elif named_faults and (named_cells or named_hosts):
+            # A fault that is asked for by name runs where it is asked for, whether or not it matters there.
+            usual = where_it_matters(fault)
+            usual_cells, usual_hosts = [place.cell for place in usual], [place.host for place in usual]
+            scenarios += combine(named_cells or usual_cells, named_hosts or usual_hosts, [fault])
+        else:
+            scenarios += [at for at in where_it_matters(fault) if at.cell in all_cells and at.host in all_hosts]
+    return list(dict.fromkeys(scenarios))
+
+
+def with_baselines(scenarios: Iterable[Scenario]) -> list[Scenario]:
+    """Add what the rules compare with, so that one scenario alone is judged as it is in a whole run."""
+    chosen = list(scenarios)
+    # The default host serves every operator, so it shows which ones the target is about.
+    hosts = list(dict.fromkeys([*(scenario.host for scenario in chosen), DEFAULT_HOST]))
+    standalone = combine(["neither"], hosts, ["standalone-only"])
+    return list(dict.fromkeys([*chosen, *combine(CELLS, hosts, [None]), *standalone]))

@@ -11,19 +11,17 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from opmatrix import process
+from opmatrix.child import process
 from opmatrix.errors import UsageError
-from opmatrix.matrix.probe import runner
-from opmatrix.matrix.probe.acceptance import Acceptance
-from opmatrix.matrix.probe.config import Config, Entry, Options
-from opmatrix.matrix.probe.outcome import Outcome
-from opmatrix.matrix.probe.plan import chosen_scenarios, with_baselines
-from opmatrix.matrix.probe.rules import Finding, finding_at
-from opmatrix.matrix.probe.runner import Probed, Row, Runner
-from opmatrix.matrix.probe.target import DEFAULT_TIMEOUT, Target, is_file, is_folder, locate
-from opmatrix.matrix.scenarios import Scenario
+from opmatrix.matrix.scenarios import Scenario, chosen_scenarios, with_baselines
+from opmatrix.probe import runner
+from opmatrix.probe.config import Acceptance, Config, Entry, Options
 from opmatrix.probe.discovery import Found, discover
+from opmatrix.probe.outcome import Outcome
+from opmatrix.probe.rules import Finding, finding_at
+from opmatrix.probe.runner import Probed, Row, Runner
 from opmatrix.probe.sharing import SharedRunner
+from opmatrix.probe.target import DEFAULT_TIMEOUT, Target, is_file, is_folder, locate
 
 
 @dataclass(frozen=True)

@@ -23,19 +23,19 @@ from itertools import accumulate
 from types import CodeType
 from typing import Any
 
-from opmatrix import process
+from opmatrix.child import process
 from opmatrix.matrix.cells import RUNTIME, WITH_FLASH_MASK
 from opmatrix.matrix.distributions import describe, normalised, top_level_names
 from opmatrix.matrix.inject import stubs
 from opmatrix.matrix.inject.hearing import in_paddle
 from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE
 from opmatrix.matrix.marks import is_fake, own_attributes
-from opmatrix.matrix.probe.outcome import Outcome
-from opmatrix.matrix.probe.runner import Job, outcome_of
-from opmatrix.matrix.probe.target import Target
-from opmatrix.matrix.probe.trial import available, run_trial
-from opmatrix.matrix.probe.watch import absolute_name
 from opmatrix.matrix.scenarios import Scenario
+from opmatrix.probe.observer import available, run_trial
+from opmatrix.probe.outcome import Outcome
+from opmatrix.probe.runner import Job, outcome_of
+from opmatrix.probe.target import Target
+from opmatrix.probe.watch import absolute_name
 
 _EVERY_DISTRIBUTION = "*"
 

@@ -7,19 +7,18 @@ from dataclasses import asdict
 from typing import Any
 
 import opmatrix
+from opmatrix.doctor.attempts import simulated
 from opmatrix.doctor.examination import examine
-from opmatrix.doctor.trials import simulated
 from opmatrix.loader import hardware
 from opmatrix.loader.catalog import OPERATORS, PROVIDERS
+from opmatrix.matrix.cells import Host
 from opmatrix.matrix.faults import HEALTHY
-from opmatrix.matrix.hiding import show_only
-from opmatrix.matrix.hosts import Host
-from opmatrix.matrix.injection import import_paddle
-from opmatrix.matrix.isolation import isolated
+from opmatrix.matrix.inject.injection import import_paddle
+from opmatrix.matrix.inject.isolation import isolated
+from opmatrix.matrix.inject.simulation import simulate
+from opmatrix.matrix.inject.staging import show_only, stage
 from opmatrix.matrix.observation import observe
-from opmatrix.matrix.simulation import simulate
-from opmatrix.matrix.staging import stage
-from opmatrix.qualify.signatures import signatures_of
+from opmatrix.qualify.drift import signatures_of
 
 
 def doctor(timeout: float, host: str | None) -> list[dict[str, Any]]:

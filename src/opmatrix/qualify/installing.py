@@ -6,15 +6,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from opmatrix import process
+from opmatrix.child import process
 from opmatrix.doctor.indexes import is_guarded
 from opmatrix.doctor.layout import Layout
-from opmatrix.doctor.packages import OURS, PADDLE_BUILDS, Package, by_name, installed
-from opmatrix.doctor.pins import active_pins, clashes
+from opmatrix.doctor.packages import OURS, PADDLE_BUILDS, Package, active_pins, by_name, clashes, installed
 from opmatrix.matrix.cells import Cell
-from opmatrix.matrix.environments import Environment, InstallFailed, create
-from opmatrix.qualify.recipe import Command, Recipe, shown
-from opmatrix.qualify.wanted import PADDLE
+from opmatrix.matrix.install.environments import Environment, InstallFailed, create
+from opmatrix.qualify.recipe import PADDLE, Command, Recipe, shown
 
 # Paddle and its CUDA libraries are several gigabytes.
 _INSTALL_SECONDS = 3 * 3600

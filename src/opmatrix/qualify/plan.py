@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opmatrix.doctor.examination import simulated_machine
-from opmatrix.doctor.host import Machine, dotted, survey
 from opmatrix.doctor.indexes import OLDEST_CUDA, index_for
 from opmatrix.errors import UsageError, choose
-from opmatrix.matrix.cells import REAL_CELLS, Cell
+from opmatrix.matrix.cells import HOSTS, REAL_CELLS, Cell
 from opmatrix.matrix.distributions import CHECKOUT
-from opmatrix.matrix.environments import Environment
-from opmatrix.matrix.hosts import HOSTS
-from opmatrix.qualify.recipe import Recipe, Source
-from opmatrix.qualify.wanted import PADDLE, Wanted, parts_of, wanted_packages
+from opmatrix.matrix.install.environments import Environment
+from opmatrix.matrix.machine import Machine, dotted, survey
+from opmatrix.qualify.recipe import PADDLE, Recipe, Source, Wanted, parts_of, wanted_packages
 
 # Today's layout. Without it, a run could be green although no PaddleFleet was installed anywhere.
 _REQUIRED_BY_DEFAULT = "new"

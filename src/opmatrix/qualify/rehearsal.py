@@ -10,13 +10,11 @@ from pathlib import Path
 from hatchling.builders.wheel import WheelBuilder
 from packaging.utils import canonicalize_name
 
-from opmatrix.doctor.packages import OPERATOR_PACKAGES, by_name, installed, read_wheel
-from opmatrix.doctor.pins import Pin, versions_meeting
+from opmatrix.doctor.packages import OPERATOR_PACKAGES, Pin, by_name, installed, read_wheel, versions_meeting
 from opmatrix.matrix.cells import REAL_CELLS, RUNTIME, WITH_FLASH_MASK
 from opmatrix.matrix.distributions import describe
-from opmatrix.matrix.environments import Environment, ensure_base
+from opmatrix.matrix.install.environments import Environment, build_wheels, ensure_base
 from opmatrix.matrix.marks import VERSION_MARK
-from opmatrix.matrix.wheels import build_wheels
 
 _STAND_IN_PADDLE = "3.3.1"
 

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from opmatrix.report.model import Record, Result, Status
-from opmatrix.report.text import flatten
+from opmatrix.text import flatten
 
 # Each kind of change, worst first, with its status in the comparison: only a step backwards fails.
 CHANGES: dict[str, Status] = {

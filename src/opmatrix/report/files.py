@@ -17,7 +17,7 @@ from opmatrix.errors import UsageError
 from opmatrix.report import markdown
 from opmatrix.report.model import Backend, Record, Result, Status
 from opmatrix.report.redaction import redact_record
-from opmatrix.report.text import one_line, plain
+from opmatrix.text import one_line, plain
 
 SCHEMA = 1
 TOOL = "opmatrix"

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from opmatrix.report.model import Record
-from opmatrix.report.text import flatten, one_line, plain
-from opmatrix.report.verdict import verdict
+from opmatrix.report.model import Record, verdict
+from opmatrix.text import flatten, one_line, plain
 
 # GitHub drops a job summary of more than 1 MiB.
 _DETAILS_BUDGET = 200_000

@@ -1,4 +1,4 @@
-"""What every command reports: results, and the record that holds them."""
+"""What every command reports: results, the record that holds them, and its verdict."""
 
 from __future__ import annotations
 
@@ -36,3 +36,13 @@ class Record:
     def ok(self) -> bool:
         """Green means it ran: a record in which nothing passed is not ok, nor one that says it is incomplete."""
         return self.count("passed") > 0 and self.count("failed") == 0 and not self.context.get("incomplete")
+
+
+def verdict(record: Record) -> str:
+    passed, failed, not_run = record.count("passed"), record.count("failed"), record.count("not run")
+    counts = f"{passed} passed, {failed} failed, {not_run} not run"
+    if not passed and not failed:
+        return f"FAILED: nothing ran ({counts})"
+    backends = {result.backend for result in record.results if result.status != "not run"}
+    origin = "" if "fake" not in backends else " (on fakes)" if len(backends) == 1 else " (partly on fakes)"
+    return f"{'OK' if record.ok else 'FAILED'}: {counts}{origin}"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from opmatrix.report.model import Record
-from opmatrix.report.text import DETAIL_LIMIT, plain
+from opmatrix.text import DETAIL_LIMIT, plain
 
 MASK = "***"
 # Shorter values are switches such as "1" or "false"; masking them would garble every version number.

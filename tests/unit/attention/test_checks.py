@@ -11,8 +11,7 @@ import pytest
 
 from mutants.plain_attention import flashmask_attention as plain
 from opmatrix.checks.attention import SUITE
-from opmatrix.checks.attention.case import Case
-from opmatrix.checks.attention.families import FAMILIES
+from opmatrix.checks.attention.cases import FAMILIES, Case
 from opmatrix.checks.attention.inputs import Inputs
 from opmatrix.checks.bridge import PaddleBridge
 from opmatrix.checks.session import Session
@@ -20,7 +19,7 @@ from opmatrix.checks.subject import Subject, implementation, open_subject
 from opmatrix.checks.suites import select
 from opmatrix.checks.target import Target
 from opmatrix.errors import UsageError
-from opmatrix.matrix.hosts import HOSTS
+from opmatrix.matrix.cells import HOSTS
 from opmatrix.testing import inject
 
 FLAGS = ["FLAGS_flash_attn_version", "FLAGS_cudnn_deterministic"]

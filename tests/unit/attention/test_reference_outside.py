@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 from opmatrix.checks import compare
-from opmatrix.checks.outcomes import CheckFailed
+from opmatrix.checks.failures import CheckFailed
 from opmatrix.reference import masks
 from opmatrix.reference.attention import attention
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from opmatrix.checks.bridge import BRIDGES
-from opmatrix.checks.outcomes import CheckFailed, NotRun
+from opmatrix.checks.failures import CheckFailed, NotRun
 
 NARROW = [ml_dtypes.bfloat16, np.float16, ml_dtypes.float8_e4m3fn]
 ALL = [*NARROW, np.float32, np.int32, np.int64, np.uint8, np.bool_]

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from opmatrix.checks import compare, errormap
-from opmatrix.checks.outcomes import CheckFailed
+from opmatrix.checks import compare
+from opmatrix.checks.failures import CheckFailed
 
 INF, NAN = np.inf, np.nan
 
@@ -92,7 +92,7 @@ def test_scalars_are_compared_too():
 @pytest.mark.parametrize("shape", [(100_000,), (3000, 700), (2, 3, 500, 2, 65), (1, 1, 2)])
 def test_the_map_stays_small(shape):
     wrong = np.random.default_rng(0).random(shape) < 0.7
-    lines = errormap.draw(wrong, "abcde").splitlines()
+    lines = compare.draw(wrong, "abcde").splitlines()
     assert len(lines) <= 10 + len(shape)
     assert max(map(len, lines)) <= 100
 

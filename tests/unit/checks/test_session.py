@@ -10,15 +10,15 @@ import pytest
 
 import toy
 from opmatrix.checks import generation
+from opmatrix.checks.display import not_run_lines, tally_lines
+from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.model import Suite, fixed
-from opmatrix.checks.outcomes import CheckFailed, NotRun
 from opmatrix.checks.session import Session
 from opmatrix.checks.subject import implementation, open_subject
 from opmatrix.checks.suites import find, select
 from opmatrix.checks.target import Settings, Target
 from opmatrix.checks.trial import Trial
 from opmatrix.errors import UsageError
-from opmatrix.report.checks import not_run_lines, tally_lines
 
 
 def honest(x):

@@ -1,8 +1,8 @@
 import pytest
 
-from opmatrix import process
+from opmatrix.child import process
 from opmatrix.doctor.examination import examine
-from opmatrix.matrix.injection import prepare
+from opmatrix.matrix.inject.injection import prepare
 from staged import Site
 
 

@@ -10,12 +10,13 @@ import packaging
 import pytest
 import rich
 
-from opmatrix import cli, process
+from opmatrix import cli
+from opmatrix.child import process
 from opmatrix.doctor.display import show
 from opmatrix.doctor.examination import examine
 from opmatrix.loader.catalog import LOADABLE
 from opmatrix.matrix.cells import CELLS
-from opmatrix.matrix.injection import inject
+from opmatrix.matrix.inject.injection import inject
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.report.terminal import console
 from staged import Site

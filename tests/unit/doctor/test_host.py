@@ -1,6 +1,6 @@
 import pytest
 
-from opmatrix.doctor.host import survey
+from opmatrix.matrix.machine import survey
 from staged import H100, nvcc, nvidia_smi, tool
 
 A100 = "1, GPU-bbbb-2222, 8.0, 40960 MiB, 575.57.08, NVIDIA A100, PCIe"

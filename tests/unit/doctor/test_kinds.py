@@ -2,13 +2,13 @@
 
 import pytest
 
+from opmatrix.doctor.diagnosis import diagnose
 from opmatrix.doctor.evidence import Failure, Link
-from opmatrix.doctor.host import Machine
 from opmatrix.doctor.indexes import index_for, install_advice
-from opmatrix.doctor.kinds import diagnose
 from opmatrix.doctor.layout import Layout
 from opmatrix.doctor.packages import OURS, by_name, installed
 from opmatrix.doctor.situation import Situation
+from opmatrix.matrix.machine import Machine
 from staged import Site
 
 NOT_FOUND = ": cannot open shared object file: No such file or directory"

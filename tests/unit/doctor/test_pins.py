@@ -9,8 +9,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from opmatrix import cli
-from opmatrix.doctor.packages import Package, by_name, installed
-from opmatrix.doctor.pins import clashes
+from opmatrix.doctor.packages import Package, by_name, clashes, installed
 from staged import Site, wheel
 
 CUTLASS = "nvidia-cutlass-dsl"

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from opmatrix.checks.ep import SUITE, data
+from opmatrix.checks.ep import SUITE, inputs
 from opmatrix.checks.ep.cases import LowLatency, Normal
 from opmatrix.checks.ep.catalogue import checks_for
 from opmatrix.checks.session import Session
@@ -160,7 +160,7 @@ def test_ranks_that_cannot_be_forked_load_the_subject_themselves(fork, monkeypat
     ],
 )
 def test_patterns_are_what_they_say(pattern, holds):
-    assert holds(data.draw(Normal(tokens=(50,), pattern=pattern), 2, np.random.default_rng(0)).routing.topk_idx[1])
+    assert holds(inputs.draw(Normal(tokens=(50,), pattern=pattern), 2, np.random.default_rng(0)).routing.topk_idx[1])
 
 
 @pytest.mark.parametrize(

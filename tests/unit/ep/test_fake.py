@@ -12,8 +12,8 @@ import pytest
 
 import opmatrix
 from opmatrix.checks.bridge import PaddleBridge
-from opmatrix.checks.ranks import run_ranks
-from opmatrix.matrix.injection import inject
+from opmatrix.child.ranks import run_ranks
+from opmatrix.matrix.inject.injection import inject
 
 BF16 = ml_dtypes.bfloat16
 BIG = 2**30

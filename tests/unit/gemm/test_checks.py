@@ -8,8 +8,8 @@ import pytest
 
 from mutants.honest_gemm import Kernel, dequantised_first
 from opmatrix.checks.gemm import SUITE
-from opmatrix.checks.gemm.case import Case
-from opmatrix.checks.gemm.problem import draw
+from opmatrix.checks.gemm.cases import Case
+from opmatrix.checks.gemm.inputs import draw
 from opmatrix.checks.session import Session
 from opmatrix.checks.subject import implementation, open_subject
 from opmatrix.checks.suites import select

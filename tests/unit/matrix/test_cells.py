@@ -5,11 +5,11 @@ import signal
 import pytest
 
 import opmatrix
-from opmatrix import process
+from opmatrix.child import process
 from opmatrix.loader.catalog import LOADABLE
 from opmatrix.matrix.cells import CELLS, REAL_CELLS
 from opmatrix.matrix.faults import FAULTS
-from opmatrix.matrix.injection import prepare
+from opmatrix.matrix.inject.injection import prepare
 from opmatrix.matrix.scenarios import Scenario, where_it_matters
 from opmatrix.testing import inject, provider_of
 

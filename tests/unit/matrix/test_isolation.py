@@ -22,10 +22,9 @@ import opmatrix
 from opmatrix.errors import UsageError
 from opmatrix.loader import resolver
 from opmatrix.loader.catalog import LOADABLE
-from opmatrix.matrix import simulation
-from opmatrix.matrix.cells import CELLS
+from opmatrix.matrix.cells import CELLS, HOSTS
 from opmatrix.matrix.faults import FAULTS
-from opmatrix.matrix.hosts import HOSTS
+from opmatrix.matrix.inject import simulation
 from opmatrix.testing import inject, installed, is_fake, provider_of
 
 WATCHED = ("paddlefleet", "deep_", "flash_mask", "opmatrix_fakes", "torch", "paddle.distributed.communication.deep_ep")

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import opmatrix.nox
-from opmatrix.matrix import runner
-from opmatrix.matrix.environments import Environment
+from opmatrix.matrix.install import runner
+from opmatrix.matrix.install.environments import Environment
 
 TEST = """
 import os, opmatrix

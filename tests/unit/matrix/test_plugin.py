@@ -4,7 +4,7 @@ import paddle  # noqa: F401  (pytester would evict it after an in-process run, a
 import pytest
 
 import opmatrix.matrix.selection  # noqa: F401
-from opmatrix.matrix.injection import prepare
+from opmatrix.matrix.inject.injection import prepare
 
 
 @pytest.fixture(autouse=True)

@@ -4,11 +4,11 @@ import subprocess
 
 import pytest
 
+from opmatrix.child.process import Finished
 from opmatrix.errors import UsageError
-from opmatrix.matrix import environments, summary
 from opmatrix.matrix.cells import CELLS
-from opmatrix.matrix.runner import judge
-from opmatrix.process import Finished
+from opmatrix.matrix.install import environments, runner
+from opmatrix.matrix.install.runner import judge
 from opmatrix.report.model import Record
 from staged import wheel
 
@@ -41,12 +41,12 @@ def test_a_cell_that_did_not_report_fails():
 
 def test_merging_fails_a_missing_cell_and_keeps_a_failure():
     failure = judged("old", tests={})
-    record = summary.merge(Record("matrix", [result]) for result in (judged(), failure, judged("old")))
-    rows = {row[0]: row[1:] for row in summary.rows(record)}
+    record = runner.merge(Record("matrix", [result]) for result in (judged(), failure, judged("old")))
+    rows = {row[0]: row[1:] for row in runner.rows(record)}
     assert rows["both"] == ["unavailable", "old", "old", "FA2", "3 passed"]
     assert rows["old"][-1] == "FAILED: no test ran"
     assert rows["new"] == ["?", "?", "?", "?", "FAILED: never ran"]
-    assert summary.verdict(record).startswith("FAILED: 1 of 8")
+    assert runner.verdict(record).startswith("FAILED: 1 of 8")
 
 
 def test_a_reused_folder_holds_only_the_new_cell_and_sees_the_base(tmp_path):

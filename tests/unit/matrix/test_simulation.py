@@ -1,7 +1,7 @@
 import paddle
 import pytest
 
-from opmatrix.matrix.hosts import HOSTS
+from opmatrix.matrix.cells import HOSTS
 from opmatrix.testing import inject, is_fake, provider_of
 
 pytestmark = pytest.mark.opmatrix(cells="neither")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from opmatrix.cli import main
-from opmatrix.matrix.probe import runner
+from opmatrix.probe import runner
 
 
 @pytest.fixture(autouse=True)

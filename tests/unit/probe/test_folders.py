@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opmatrix.matrix.probe import runner
+from opmatrix.probe import runner
 from opmatrix.probe.discovery import discover
 
 ONE = "--cell new --host sm100 --fault none"

@@ -2,14 +2,12 @@
 
 import pytest
 
-from opmatrix.matrix.cells import CELLS
+from opmatrix.matrix.cells import CELLS, HOSTS
 from opmatrix.matrix.faults import FAULTS
-from opmatrix.matrix.hosts import HOSTS
-from opmatrix.matrix.probe import runner
-from opmatrix.matrix.probe.display import fold
-from opmatrix.matrix.probe.plan import chosen_scenarios
-from opmatrix.matrix.probe.target import Target
-from opmatrix.matrix.scenarios import Scenario, combine
+from opmatrix.matrix.scenarios import Scenario, chosen_scenarios, combine
+from opmatrix.probe import runner
+from opmatrix.probe.display import fold
+from opmatrix.probe.target import Target
 
 ONE = "--cell new+flash_mask --host sm100 --fault none"
 SOUND = "import opmatrix\nep = opmatrix.resolve('deep_ep').value\n"

@@ -7,9 +7,8 @@ import pytest
 
 import opmatrix
 from opmatrix.cli import main
-from opmatrix.matrix.cells import CELLS
+from opmatrix.matrix.cells import CELLS, HOSTS
 from opmatrix.matrix.faults import FAULTS
-from opmatrix.matrix.hosts import HOSTS
 
 
 def test_cells_lists_the_one_definition(tmp_path, capsys):

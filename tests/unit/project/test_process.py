@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from opmatrix import process
+from opmatrix.child import process
 
 
 def is_running(pid):

@@ -4,12 +4,12 @@ import shlex
 
 import pytest
 
+from opmatrix.commands import gpu as options
 from opmatrix.doctor.packages import OURS
 from opmatrix.matrix.distributions import CHECKOUT, read_toml
-from opmatrix.qualify import options
 from opmatrix.qualify.__main__ import main
 from opmatrix.qualify.plan import Plan
-from opmatrix.qualify.wanted import unchecked, wanted_packages
+from opmatrix.qualify.recipe import unchecked, wanted_packages
 from opmatrix.report.model import Result
 from staged import nvcc, nvidia_smi, wheel
 

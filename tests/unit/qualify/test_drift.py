@@ -7,8 +7,8 @@ import pytest
 
 from opmatrix.matrix.cells import REAL_CELLS
 from opmatrix.qualify import drift
+from opmatrix.qualify.drift import differences, signatures_of
 from opmatrix.qualify.inside import look_at_fakes
-from opmatrix.qualify.signatures import differences, signatures_of
 
 OPS = "paddlefleet_ops"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opmatrix import process
-from opmatrix.checks.ranks import LeftEarly, RankError, Ranks, open_ranks, run_ranks, worker
+from opmatrix.child import process, rank_worker
+from opmatrix.child.ranks import LeftEarly, RankError, Ranks, open_ranks, run_ranks
 from opmatrix.errors import UsageError
 
 
@@ -207,7 +207,7 @@ def test_a_launched_rank_that_stalls_prints_its_stack_and_exits():
 
 
 def test_gpu_ranks_each_get_a_device_and_nccl():
-    variables = worker.environment(3, 4, 1234, "gpu")
+    variables = rank_worker.environment(3, 4, 1234, "gpu")
     assert (variables["FLAGS_selected_gpus"], variables["PADDLE_DISTRI_BACKEND"]) == ("3", "nccl")
 
 

@@ -9,7 +9,7 @@ from opmatrix.errors import UsageError
 from opmatrix.report import markdown, terminal
 from opmatrix.report.files import read_json, write_json, write_markdown
 from opmatrix.report.model import Record, Result
-from opmatrix.report.text import one_line, plain
+from opmatrix.text import one_line, plain
 
 RECORD = Record(
     "check",

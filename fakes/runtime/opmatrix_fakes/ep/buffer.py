@@ -10,31 +10,13 @@ from .config import (
     Chunks,
     Config,
     Flavour,
+    Runtime,
+    Tensor,
     low_latency_bytes,
     require,
     require_whole_nodes,
 )
 from .events import EventOverlap, finish, record
-
-Tensor = Any
-
-
-class Runtime:
-    """The state that the real library keeps in its native object."""
-
-    def __init__(self, group: Any, flavour: Flavour, nvl_bytes: int, rdma_bytes: int, low_latency: bool, qps: int):
-        self.group = group
-        self.rank: int = group.rank
-        self.ranks: int = group.world_size
-        self.flavour = flavour
-        self.nvl_bytes = nvl_bytes
-        self.rdma_bytes = rdma_bytes
-        self.low_latency = low_latency
-        self.queue_pairs = qps
-        # Normal-mode traffic overwrites the flags that the low-latency kernels expect to be zero.
-        self.dirty = False
-        self.low_latency_calls = 0
-        self.combine_buffer: Tensor | None = None
 
 
 class BaseBuffer:

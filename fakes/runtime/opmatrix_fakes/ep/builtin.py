@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from opmatrix_fakes import names
-from opmatrix_fakes.ep.buffer import BaseBuffer, Tensor
-from opmatrix_fakes.ep.config import BUILT_IN, Config, require
+from opmatrix_fakes.ep.buffer import BaseBuffer
+from opmatrix_fakes.ep.config import BUILT_IN, Config, Tensor, require
 from opmatrix_fakes.ep.events import EventOverlap, capture_custom_stream, capture_stream, finish
 from opmatrix_fakes.unmodelled import NotModelled
 

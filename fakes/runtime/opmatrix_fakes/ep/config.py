@@ -1,6 +1,8 @@
-"""DeepEP's limits, tuning and size hints. Sizes are only numbers here: the fake allocates no buffer."""
+"""DeepEP's limits, tuning, size hints and native state. Sizes are only numbers here: the fake allocates no buffer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+Tensor = Any
 
 RANKS_PER_NODE = 8
 ALIGNMENT = 128
@@ -159,3 +161,21 @@ BUILT_IN = Flavour(
     shares_queue_pairs=True,
     paddle_events=True,
 )
+
+
+class Runtime:
+    """The state that the real library keeps in its native object."""
+
+    def __init__(self, group: Any, flavour: Flavour, nvl_bytes: int, rdma_bytes: int, low_latency: bool, qps: int):
+        self.group = group
+        self.rank: int = group.rank
+        self.ranks: int = group.world_size
+        self.flavour = flavour
+        self.nvl_bytes = nvl_bytes
+        self.rdma_bytes = rdma_bytes
+        self.low_latency = low_latency
+        self.queue_pairs = qps
+        # Normal-mode traffic overwrites the flags that the low-latency kernels expect to be zero.
+        self.dirty = False
+        self.low_latency_calls = 0
+        self.combine_buffer: Tensor | None = None

@@ -6,8 +6,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from .buffer import Tensor
-from .config import RANKS_PER_NODE, require, survive
+from .config import RANKS_PER_NODE, Tensor, require, survive
 
 
 def check_tensor(name: str, tensor: Tensor, shape: tuple[int | None, ...], *dtypes: str, strided: bool = False) -> None:

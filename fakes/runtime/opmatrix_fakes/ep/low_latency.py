@@ -6,13 +6,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..tensors import Array, to_numpy, to_tensor
+from ..tensors import Array, poisoned, to_numpy, to_tensor
 from . import wire
-from .buffer import Runtime, Tensor
-from .config import low_latency_bytes, require, survive
+from .config import Runtime, Tensor, low_latency_bytes, require, survive
 from .events import finish
 from .layout import check_tensor, read_indices
-from .poison import poisoned
 
 MAX_TOP_K = 11
 CHANNELS = 128

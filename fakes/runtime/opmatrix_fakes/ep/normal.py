@@ -4,12 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from ..tensors import Array, to_numpy, to_tensor
+from ..tensors import Array, padded, to_numpy, to_tensor
 from . import wire
-from .buffer import Runtime, Tensor
-from .config import INT_MAX, RANKS_PER_NODE, Config, count_channels, queue_bytes, require, round_up, survive
+from .config import (
+    INT_MAX,
+    RANKS_PER_NODE,
+    Config,
+    Runtime,
+    Tensor,
+    count_channels,
+    queue_bytes,
+    require,
+    round_up,
+    survive,
+)
 from .layout import check_tensor, read_indices
-from .poison import padded
 
 MAX_LOCAL_EXPERTS = 128
 MAX_TOP_K = 32

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import paddle.distributed
 
-from .buffer import Runtime
-from .config import survive
+from .config import Runtime, survive
 
 Parcel = TypeVar("Parcel")
 

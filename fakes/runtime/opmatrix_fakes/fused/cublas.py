@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..ep.poison import padded
 from ..gemm.arguments import HOPPER, architecture
 from ..gemm.arithmetic import Matrix, multiply
 from ..gemm.outputs import is_short, store
+from ..tensors import padded
 from ..unmodelled import NotModelled
 from . import BLOCK, count_blocks, enforce, read
 
@@ -33,7 +33,7 @@ def fp8_gemm_blockwise_(
     is_a_1d_scaled: bool,
     is_b_1d_scaled: bool,
 ) -> tuple[Any, Any, Any]:
-    """B @ A.T, since cuBLAS is column-major. As on the device, bias and use_split_accumulator change nothing."""
+    """B @ A.T, since cuBLAS is column-major. As in Paddle's source, bias and use_split_accumulator change nothing."""
     enforce(transa and not transb, "only transa=True with transb=False is supported")
     enforce(is_a_1d_scaled or is_b_1d_scaled, "2Dx2D scaling is not supported")
     left, right = _operand("B", b, b_scale, is_b_1d_scaled), _operand("A", a, a_scale, is_a_1d_scaled)

@@ -6,8 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..ep.poison import poisoned
-from ..tensors import Array, to_tensor
+from ..tensors import Array, poisoned, to_tensor
 from . import count_blocks, enforce, read
 
 _MOST_EXPERTS, _MOST_CHOICES = 384, 16

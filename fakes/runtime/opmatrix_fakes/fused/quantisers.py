@@ -7,9 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..ep.poison import padded, poisoned
 from ..gemm.scales import unpack
-from ..tensors import Array, to_tensor
+from ..tensors import Array, padded, poisoned, to_tensor
 from . import BLOCK, count_blocks, enforce, read
 
 _FP8_MAX = np.float32(448)

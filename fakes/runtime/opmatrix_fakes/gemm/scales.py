@@ -92,7 +92,7 @@ def unpack(words: Array) -> Array:
 
 
 def _pack(scales: Array) -> Array:
-    """As on the device, nothing masks the mantissa: unless it is zero, it spills into the bytes below."""
+    """As in upstream's source, nothing masks the mantissa: unless it is zero, it spills into the bytes below."""
     bits = np.pad(scales.view(np.uint32), [(0, 0)] * (scales.ndim - 1) + [(0, -scales.shape[-1] % 4)])
     words: Array = bits[..., 0::4] >> 23 | bits[..., 1::4] >> 15 | bits[..., 2::4] >> 7 | bits[..., 3::4] << 1
     return words.view(np.int32)

@@ -1,7 +1,7 @@
 """Checks of flashmask_attention. docs/numerics-attention.md says what they cover and how they judge."""
 
-from opmatrix.checks.attention import catalogue, refusals, strategy
-from opmatrix.checks.attention.case import Case
+from opmatrix.checks.attention import catalogue, refusals, strategies
+from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.numerics import matches_reference, matches_reference_at_flag_2
 from opmatrix.checks.model import Suite, fixed, generated
 
@@ -11,7 +11,7 @@ SUITE = Suite(
         *(fixed(id, matches_reference, case) for id, case in catalogue.QUICK.items()),
         fixed("fallback/flag-2", matches_reference_at_flag_2, Case(140, 140, "causal-document")),
         *refusals.CHECKS,
-        generated("generated/calls", matches_reference, Case, strategy.cases, quick=100, full=1000),
+        generated("generated/calls", matches_reference, Case, strategies.cases, quick=100, full=1000),
         *(fixed(id, matches_reference, case, profile="full") for id, case in catalogue.FULL.items()),
     ],
 )

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opmatrix.checks.attention.case import Case
-from opmatrix.checks.attention.families import FAMILIES
+from opmatrix.checks.attention.cases import FAMILIES, Case
 
 # Grouped queries, with a different mask for each batch entry and key head.
 _GROUPED: dict[str, Any] = {"batch": 2, "heads": 4, "kv_heads": 2, "mask_heads": 2}

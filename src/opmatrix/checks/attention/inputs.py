@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opmatrix.checks.attention.case import Case
-from opmatrix.checks.attention.values import KINDS, Values
+from opmatrix.checks.attention.cases import KINDS, Case, Values
 from opmatrix.checks.bridge import Array
 from opmatrix.reference import masks
-from opmatrix.reference.attention import Attention, attention
-from opmatrix.reference.attention_call import Call
+from opmatrix.reference.attention import Attention, Call, attention
 from opmatrix.reference.attention_visibility import TILE
 
 # Large, yet finite in every product: an honest kernel multiplies hidden values by zero.

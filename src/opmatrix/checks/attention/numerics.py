@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from opmatrix.checks import compare
-from opmatrix.checks.attention.case import Case
+from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.inputs import Inputs
-from opmatrix.checks.attention.routes import VERSION_FLAG, Route, accepts, routes, taking
+from opmatrix.checks.attention.library import VERSION_FLAG, Route, accepts, routes, taking
 from opmatrix.checks.bridge import Array, Tensor
-from opmatrix.checks.outcomes import CheckFailed, NotRun
+from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.trial import Trial
 from opmatrix.reference.attention import Attention
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opmatrix.checks.attention.routes import routes, taking
+from opmatrix.checks.attention.library import routes, taking
 from opmatrix.checks.bridge import Array
 from opmatrix.checks.model import Check, fixed
 from opmatrix.checks.trial import Trial

@@ -1,9 +1,9 @@
 """Checks of deep_ep. Each body runs on every rank: over NCCL on GPUs, and over gloo on a CPU."""
 
 from opmatrix.checks.ep.catalogue import checks_for
-from opmatrix.checks.ep.pool import Pool
+from opmatrix.checks.ep.library import Pool
 from opmatrix.checks.model import Check, Suite
-from opmatrix.checks.ranks import launched_ranks
+from opmatrix.child.ranks import launched_ranks
 
 
 def checks_for_this_run() -> list[Check]:

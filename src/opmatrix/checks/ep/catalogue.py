@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from opmatrix.checks.ep import layer, lifecycle, low_latency, normal, strategies
+from opmatrix.checks.ep import low_latency, normal, numerics, refusals, strategies
 from opmatrix.checks.ep.cases import LowLatency, Normal, Oversized
-from opmatrix.checks.ep.pool import Body, on_ranks
+from opmatrix.checks.ep.library import Body, on_ranks
 from opmatrix.checks.model import Check, fixed, generated
 from opmatrix.checks.target import Profile
 
@@ -54,24 +54,24 @@ LOW_LATENCY = {
     "running-counts": LowLatency(running_counts=True, rounds=2),
 }
 OTHERS: dict[str, tuple[Body, Any]] = {
-    "buffer/both-modes": (lifecycle.both_modes, LowLatency()),
-    "buffer/destroy": (lifecycle.destroy, Normal()),
-    "refusals/sizes": (lifecycle.refuses_bad_sizes, None),
-    "refusals/too-many-tokens": (lifecycle.refuses_too_many_tokens, LowLatency()),
-    "reports/313-new-shapes": (lifecycle.new_shapes_without_cleaning, LowLatency()),
+    "buffer/both-modes": (numerics.both_modes, LowLatency()),
+    "buffer/destroy": (numerics.destroy, Normal()),
+    "refusals/sizes": (refusals.refuses_bad_sizes, None),
+    "refusals/too-many-tokens": (refusals.refuses_too_many_tokens, LowLatency()),
+    "reports/313-new-shapes": (numerics.new_shapes_without_cleaning, LowLatency()),
     "reports/374-empty-rank": (low_latency.round_trips, LowLatency(tokens=(5, 0), rounds=2)),
     "reports/paddle-76686-per-token-fp8": (low_latency.round_trips, LowLatency(payload="per-token-fp8")),
-    "layer/prefill": (layer.prefill, Normal(tokens=(21, 8), pattern="holes", hidden=512)),
+    "layer/prefill": (numerics.prefill, Normal(tokens=(21, 8), pattern="holes", hidden=512)),
 }
 # Each takes seconds on a CPU, so the quick profile has them for two ranks only.
 HEAVY: dict[str, tuple[Body, Any]] = {
     "normal/queues-wrap": (normal.round_trips, Normal(tokens=(3000,), pattern="crowded", top_k=2)),
-    "layer/decode": (layer.decode, LowLatency(tokens=(5, 3), pattern="holes", hook=True)),
+    "layer/decode": (numerics.decode, LowLatency(tokens=(5, 3), pattern="holes", hook=True)),
     "reports/427-crowded-experts": (low_latency.round_trips, LowLatency(tokens=(508, 60), pattern="crowded", top_k=2)),
-    "reports/700-full-buffer": (lifecycle.rare_corruption, LowLatency(tokens=(256,), top_k=2, rounds=10)),
+    "reports/700-full-buffer": (numerics.rare_corruption, LowLatency(tokens=(256,), top_k=2, rounds=10)),
 }
 FULL: dict[str, tuple[Body, Any]] = {
-    "reports/700-soak": (lifecycle.rare_corruption, LowLatency(tokens=(256,), top_k=8, hidden=7168, rounds=100)),
+    "reports/700-soak": (numerics.rare_corruption, LowLatency(tokens=(256,), top_k=8, hidden=7168, rounds=100)),
     "production/prefill": (normal.round_trips, Normal(tokens=(1024,), local_experts=32, top_k=8, hidden=7168)),
     "production/decode": (
         low_latency.round_trips,
@@ -79,8 +79,8 @@ FULL: dict[str, tuple[Body, Any]] = {
     ),
 }
 TRAPS: dict[str, tuple[Body, Any, str]] = {
-    "reports/722-hidden-8192": (lifecycle.hidden_8192, Oversized(hidden=8192, tokens=(3,)), f"it traps ({ISSUES}/722)"),
-    "reports/208-unequal-capacities": (lifecycle.unequal_capacities, LowLatency(), f"it hangs ({ISSUES}/208)"),
+    "reports/722-hidden-8192": (refusals.hidden_8192, Oversized(hidden=8192, tokens=(3,)), f"it traps ({ISSUES}/722)"),
+    "reports/208-unequal-capacities": (refusals.unequal_capacities, LowLatency(), f"it hangs ({ISSUES}/208)"),
 }
 # Eight ranks are slow on a laptop, so the quick profile has only these for them.
 QUICK_ON_A_FULL_NODE = {"normal/random", "normal/unequal-ranks", "normal/fp8", "low-latency/minus-one"}

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from opmatrix.checks.bridge import Array, Tensor
-from opmatrix.checks.ep import data
+from opmatrix.checks.ep import inputs
 from opmatrix.checks.ep.cases import LowLatency
-from opmatrix.checks.ep.data import BF16, FP8, Batch
-from opmatrix.checks.ep.rank import Rank
-from opmatrix.checks.outcomes import CheckFailed
+from opmatrix.checks.ep.inputs import BF16, FP8, Batch
+from opmatrix.checks.ep.library import Rank
+from opmatrix.checks.failures import CheckFailed
 from opmatrix.reference.expert_parallel_bounds import fp8_scales, fp8_values, pair_rows
 from opmatrix.reference.quantise import unpack_ue8m0
 
@@ -27,8 +27,8 @@ _PAYLOAD_OPTIONS: dict[str, dict[str, Any]] = {
 
 def round_trips(rank: Rank, case: LowLatency, buffer: Any = None) -> None:
     trial = rank.trial
-    buffer = buffer or rank.low_latency_buffer(case.max_tokens, case.hidden, rank.count * case.local_experts)
-    batches = [data.draw(case, rank.count, trial.rng, turn) for turn in range(min(case.rounds, DISTINCT_BATCHES))]
+    buffer = buffer or buffer_for(rank, case)
+    batches = [inputs.draw(case, rank.count, trial.rng, turn) for turn in range(min(case.rounds, DISTINCT_BATCHES))]
     options = rank.need("low_latency_dispatch", **_PAYLOAD_OPTIONS.get(case.payload, {}))
     total = np.arange(case.local_experts, dtype=np.int32)
     if case.running_counts:
@@ -76,7 +76,7 @@ def _round_trip(rank: Rank, buffer: Any, case: LowLatency, batch: Batch, options
         trial.exact("input topk_weights after the call", weights, batch.weights[rank.index], bits=True)
         mine = batch.only(rank.index)
         chosen = [rows for other in range(rank.count) for rows in mine.routing.low_latency_dispatch(other, mine.x)]
-        results = [data.run_expert(expert, rows).astype(BF16) for expert, rows in enumerate(chosen)]
+        results = [inputs.run_expert(expert, rows).astype(BF16) for expert, rows in enumerate(chosen)]
         expected = mine.routing.low_latency_combine(rank.index, results, batch.weights[rank.index])
         trial.within("combined_x", combined, *expected, dtype=BF16, axes=("token", "channel"))
 
@@ -98,7 +98,7 @@ def _dispatch_and_run_experts(
         parts = _read(rank, case, received, outputs.shape)
         for local, rows in enumerate(routing.low_latency_dispatch(rank.index, batch.x)):
             in_order = _judge_rows(rank, case, rows, *(part[local, : len(rows)] for part in parts))
-            outputs[local, : len(rows)] = data.run_expert(routing.experts_of(rank.index)[local], in_order)
+            outputs[local, : len(rows)] = inputs.run_expert(routing.experts_of(rank.index)[local], in_order)
     return outputs, handle
 
 
@@ -157,3 +157,7 @@ def _typed(name: str, array: Array, dtype: Any, shape: tuple[int, ...]) -> Array
     if (array.dtype, array.shape) != (dtype, shape):
         raise CheckFailed(f"{name}: found {array.dtype} {list(array.shape)}, expected {np.dtype(dtype)} {list(shape)}")
     return array
+
+
+def buffer_for(rank: Rank, case: LowLatency, *, mixed: bool = False) -> Any:
+    return rank.low_latency_buffer(case.max_tokens, case.hidden, rank.count * case.local_experts, mixed=mixed)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from opmatrix.checks.bridge import Array, Tensor
-from opmatrix.checks.ep import data
+from opmatrix.checks.ep import inputs
 from opmatrix.checks.ep.cases import Normal
-from opmatrix.checks.ep.data import BF16, FP8, Batch
-from opmatrix.checks.ep.rank import Rank
-from opmatrix.checks.outcomes import NotRun
+from opmatrix.checks.ep.inputs import BF16, FP8, Batch
+from opmatrix.checks.ep.library import Rank
+from opmatrix.checks.failures import NotRun
 from opmatrix.reference.expert_parallel import Routing
 
 AXES = ("row", "channel")
@@ -22,7 +22,7 @@ def round_trips(rank: Rank, case: Normal, buffer: Any = None) -> None:
     buffer = buffer or rank.normal_buffer()
     waiting = []
     for turn in range(case.rounds):
-        waiting.append(RoundTrip(rank, buffer, case, data.draw(case, rank.count, rank.trial.rng, turn)))
+        waiting.append(RoundTrip(rank, buffer, case, inputs.draw(case, rank.count, rank.trial.rng, turn)))
         if not case.overlap:
             waiting.pop().finish()
     for trip in waiting:
@@ -139,7 +139,7 @@ class RoundTrip:
         return [self._random(FP8, self.case.hidden), self._random(np.float32, self.case.hidden // 128)]
 
     def _random(self, dtype: Any, width: int) -> list[Array]:
-        return [data.random_bits((len(x), width), dtype, self.trial.rng) for x in self.batch.x]
+        return [inputs.random_bits((len(x), width), dtype, self.trial.rng) for x in self.batch.x]
 
     def _mine(self, arrays: list[Array]) -> Tensor:
         return self.trial.bridge.tensor(arrays[self.rank.index])
@@ -160,7 +160,7 @@ def _run_experts(batch: Batch, rank: int) -> tuple[Array, Array]:
     """A rank's outputs and weights, from what it should have received, so that a combine is judged alone."""
     indices, weights = batch.routing.received_topk(rank, batch.weights)
     rows = batch.routing.dispatch(rank, batch.x)
-    return data.run_local_experts(rows, indices, weights, batch.routing.experts_of(rank)), weights
+    return inputs.run_local_experts(rows, indices, weights, batch.routing.experts_of(rank)), weights
 
 
 def _packed(parts: list[Tensor]) -> Any:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opmatrix.checks.gemm.case import Case
-from opmatrix.checks.gemm.products import check_every_name, check_mantissa_shows, check_product
+from opmatrix.checks.gemm.cases import Case
+from opmatrix.checks.gemm.numerics import check_every_name, check_mantissa_shows, check_product
 from opmatrix.checks.model import fixed
 
 # Three blocks of N and five of K: no scale matrix is square, and packed scales need a second word.

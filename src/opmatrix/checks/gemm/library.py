@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from opmatrix.checks.gemm.case import Case
-from opmatrix.checks.outcomes import NotRun
+from opmatrix.checks.failures import NotRun
+from opmatrix.checks.gemm.cases import Case
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings
 from opmatrix.reference.quantise import BLOCK

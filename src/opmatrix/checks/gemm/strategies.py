@@ -5,10 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from opmatrix.checks.gemm.case import Case
+from opmatrix.checks.gemm.cases import KINDS, Case
 from opmatrix.checks.gemm.library import Library
-from opmatrix.checks.gemm.products import check_product
-from opmatrix.checks.gemm.values import KINDS
+from opmatrix.checks.gemm.numerics import check_product
 from opmatrix.checks.model import generated
 from opmatrix.checks.subject import Subject
 from opmatrix.reference.quantise import BLOCK

@@ -1,8 +1,6 @@
-"""Run one function on several ranks of paddle.distributed, with a deadline and with nothing left behind."""
+"""The public path of ranks. `opmatrix.testing` has the three names that most tests need."""
 
-from opmatrix.checks.ranks.blame import RankError
-from opmatrix.checks.ranks.joined import JoinedRanks, launched_ranks
-from opmatrix.checks.ranks.launcher import Ranks, open_ranks, run_ranks
-from opmatrix.checks.ranks.worker import LeftEarly
+from opmatrix.child.rank_worker import LeftEarly
+from opmatrix.child.ranks import JoinedRanks, RankError, Ranks, launched_ranks, open_ranks, run_ranks
 
 __all__ = ["JoinedRanks", "LeftEarly", "RankError", "Ranks", "launched_ranks", "open_ranks", "run_ranks"]

@@ -10,14 +10,14 @@ from opmatrix.matrix.inject.kernels import FRONT_ENDS
 from opmatrix.matrix.marks import MARK
 
 if TYPE_CHECKING:
-    from opmatrix.matrix.answers import Answers
+    from opmatrix.matrix.inject.answers import Answers
 
 # Modules, and single functions, that ask on their caller's behalf, and hear what the caller would.
 _GO_BETWEENS = {
     "contextlib",
-    "opmatrix.matrix.answers",
+    "opmatrix.matrix.inject.answers",
     "opmatrix.matrix.inject.devices",
-    "opmatrix.matrix.simulation",
+    "opmatrix.matrix.inject.simulation",
     "paddle:__call__",
     "paddle.amp",
     "paddle.base.dygraph.math_op_patch",

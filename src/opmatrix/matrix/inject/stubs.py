@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.metadata import Distribution, PackageNotFoundError
 from itertools import takewhile
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from opmatrix.errors import UsageError
@@ -143,3 +143,22 @@ def _asking_frames(asker: FrameType) -> list[FrameType]:
     if not users or users[0][0].partition(".")[0] in sys.stdlib_module_names:
         return []
     return [frame for _, frame in users]
+
+
+class InitSkipper:
+    def __init__(self, packages: Sequence[str]) -> None:
+        self._packages = packages
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if name in self._packages:
+            specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+            if spec := next(filter(None, specs), None):
+                spec.loader = self  # type: ignore[assignment]
+                return spec
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """The usual module will do."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        """This is what is skipped."""

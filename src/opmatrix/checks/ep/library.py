@@ -1,0 +1,222 @@
+"""How a check reaches deep_ep: ranks that start once and serve many cases, and each rank's buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from opmatrix.checks.failures import CheckFailed, NotRun
+from opmatrix.checks.subject import Subject, open_subject
+from opmatrix.checks.target import Settings, Target
+from opmatrix.checks.trial import Trial
+from opmatrix.child.ranks import JoinedRanks, LeftEarly, RankError, Ranks, launched_ranks
+
+# A real buffer is slow to make, so each rank keeps one of each kind, with room for the largest usual case.
+_LARGEST_ROW_BYTES = 2 * 8192
+_USUAL_LOW_LATENCY = (256, 7168)
+_RANKS_ON_A_NODE = 8
+_QUEUE_PAIRS_ACROSS_NODES = 24
+_buffers: dict[str, tuple[object, Any]] = {}
+Report = dict[str, Any]
+
+# The ranks give up first, so that the result names the one that stalled.
+_SHARE_OF_TIMEOUT = 0.8
+# Holds the subject of a fresh interpreter for as long as that lives.
+_opened = contextlib.ExitStack()
+
+
+def forget_buffers() -> None:
+    """A real buffer's destructor is collective, so it must run now, and not whenever a rank's collector does."""
+    if _buffers:
+        _buffers.clear()
+        gc.collect()
+
+
+class Rank:
+    def __init__(self, trial: Trial, group: Any) -> None:
+        self.trial = trial
+        self.group = group
+        self.index: int = group.rank
+        self.count: int = group.world_size
+        self.mismatch: CheckFailed | None = None
+        self.stages_passed = 0
+
+    @contextlib.contextmanager
+    def judging(self) -> Iterator[None]:
+        """Keep the block's mismatch for the end. The other ranks are waiting for this one in the next collective."""
+        try:
+            yield
+        except CheckFailed as failure:
+            if failure.kind != "mismatch":
+                raise
+            self.mismatch = self.mismatch or failure
+        self.stages_passed += self.mismatch is None
+
+    def call(self, owner: Any, name: str, *arguments: Any, results: int = 0, **options: Any) -> Any:
+        """Call a method, which must give a tuple of `results` if that is not 0."""
+        returned = self.trial.call(self.method(owner, name), *arguments, **options)
+        if results and not (isinstance(returned, tuple | list) and len(returned) == results):
+            found = f"{len(returned)} results" if isinstance(returned, tuple | list) else type(returned).__name__
+            raise CheckFailed(f"{name} returned {found}, expected {results} results")
+        return returned
+
+    def method(self, owner: Any, name: str) -> Any:
+        if not hasattr(owner, name):
+            raise NotRun(f"it has no {name}")
+        return getattr(owner, name)
+
+    def takes(self, method: str, option: str) -> bool:
+        return option in inspect.signature(self.method(self.buffer_class, method)).parameters
+
+    def need(self, method: str, **options: Any) -> dict[str, Any]:
+        """These options, which only some flavours of Buffer have. NotRun if this one lacks any."""
+        for option in options:
+            if not self.takes(method, option):
+                raise NotRun(f"its {method} has no {option}")
+        return options
+
+    @property
+    def buffer_class(self) -> Any:
+        return self.trial.subject.function("Buffer")
+
+    def nvl_bytes(self) -> int:
+        return self._size_hint("get_nvl_buffer_size_hint")
+
+    def rdma_bytes(self) -> int:
+        """One node needs none, and a build without NVSHMEM raises when it is asked."""
+        return self._size_hint("get_rdma_buffer_size_hint") if self.count > _RANKS_ON_A_NODE else 0
+
+    def normal_buffer(self) -> Any:
+        """Without low-latency mode, so that a host without NVSHMEM can still pass the normal checks."""
+        if "normal" not in _buffers:
+            if self.rdma_bytes():
+                forget_buffers()
+            _buffers["normal"] = (
+                None,
+                self.trial.call(self.buffer_class, self.group, self.nvl_bytes(), self.rdma_bytes()),
+            )
+        return _buffers["normal"][1]
+
+    def low_latency_buffer(self, max_tokens: int, hidden: int, experts: int, *, mixed: bool = False) -> Any:
+        """A clean buffer. A `mixed` one serves normal mode too, as FastDeploy's does."""
+        self.method(self.buffer_class, "low_latency_dispatch")
+        # Some builds want exactly one queue pair for each local expert.
+        shapes, queue_pairs = [(max_tokens, hidden), _USUAL_LOW_LATENCY], experts // self.count
+        if mixed and self.count > _RANKS_ON_A_NODE:
+            # Across nodes, normal mode refuses 2 GiB of RDMA buffer, and traps without a queue pair for each SM.
+            shapes, queue_pairs = shapes[:1], max(queue_pairs, _QUEUE_PAIRS_ACROSS_NODES)
+        size = max(
+            self.rdma_bytes(),
+            *(
+                self.call(self.buffer_class, "get_low_latency_rdma_size_hint", *shape, self.count, experts)
+                for shape in shapes
+            ),
+        )
+        key = size, queue_pairs
+        if _buffers.get("low-latency", (None,))[0] != key:
+            # NVSHMEM serves one buffer at a time, and across nodes the normal one uses it too.
+            if "low-latency" in _buffers or self.rdma_bytes():
+                forget_buffers()
+            options = {"low_latency_mode": True, "num_qps_per_rank": queue_pairs}
+            made = self.trial.call(self.buffer_class, self.group, self.nvl_bytes(), size, **options)
+            _buffers["low-latency"] = key, made
+        buffer = _buffers["low-latency"][1]
+        self.call(buffer, "clean_low_latency_buffer", max_tokens, hidden, experts)
+        return buffer
+
+    def _size_hint(self, hint: str) -> int:
+        names = ("get_dispatch_config", "get_combine_config")
+        configs = [self.call(self.buffer_class, name, self.count) for name in names]
+        return int(max(self.call(config, hint, _LARGEST_ROW_BYTES, self.count) for config in configs))
+
+
+Body = Callable[[Rank, Any], object]
+
+
+class Pool(contextlib.ExitStack):
+    """One set of ranks at a time, since on GPUs each holds the first devices."""
+
+    def __init__(self, subject: Subject, settings: Settings) -> None:
+        super().__init__()
+        self._subject = subject
+        self._settings = settings
+        self._ranks: Ranks[Report] | JoinedRanks[Report] | None = None
+
+    def run(self, trial: Trial, count: int, body: Body, case: Any) -> None:
+        ranks = self._ranks_of(count)
+        try:
+            reports = ranks.call(self._subject.target, self._settings, trial.case, body, case)
+        except RankError as error:
+            raise CheckFailed(error.summary, error.output, kind="hang" if error.stalled else "crash") from None
+        heard = [(rank, report) for rank, report in enumerate(reports) if report is not None]
+        if self._subject.device == "gpu" and any("unfinished" in report for _, report in heard):
+            self.close()
+            self._ranks = None
+        for rank, report in sorted(heard, key=lambda each: _precedence(each[1])):
+            trial.absorb(report, f"rank {rank}")
+
+    def _ranks_of(self, count: int) -> Ranks[Report] | JoinedRanks[Report]:
+        if self._ranks is not None and self._ranks.count == count:
+            return self._ranks
+        subject, timeout = self._subject, self._settings.timeout * _SHARE_OF_TIMEOUT
+        if subject.device == "gpu" and not launched_ranks() and (gpus := len(subject.bridge.gpus())) < count:
+            raise NotRun(f"needs {count} GPUs, one for each rank; this process sees {gpus}")
+        self.close()
+        if launched_ranks():
+            self._ranks = JoinedRanks(functools.partial(_serve, subject), subject.device, timeout)
+            self.callback(forget_buffers)
+        elif subject.can_fork:
+            self._ranks = Ranks(functools.partial(_serve, subject), count, "cpu", timeout, fresh=False)
+        else:
+            self._ranks = Ranks(_serve_fresh, count, subject.device, timeout, fresh=True)
+        self.push(self._ranks)
+        return self._ranks
+
+
+def on_ranks(count: int, body: Body) -> Callable[[Trial, Any], None]:
+    """A check's body that runs `body(rank, case)` on each of `count` ranks."""
+    return lambda trial, case: trial.shared.run(trial, count, body, case)
+
+
+def _serve(subject: Subject, group: Any, target: Target, settings: Settings, id: str, body: Body, case: Any) -> Report:
+    rank = Rank(Trial(subject, settings, id), group)
+    reached_the_end = False
+
+    def run(trial: Trial) -> None:
+        nonlocal reached_the_end
+        try:
+            body(rank, case)
+            reached_the_end = True
+        finally:
+            # Whatever else went wrong, it went wrong after this.
+            if rank.mismatch:
+                raise rank.mismatch
+
+    report = {**rank.trial.report(run), "stages_passed": rank.stages_passed}
+    if reached_the_end:
+        return report
+    if "failure" not in report:
+        raise LeftEarly(report)
+    # A real buffer's destructor waits for the other ranks, so GPU ranks are restarted instead.
+    if subject.device == "cpu":
+        forget_buffers()
+    raise LeftEarly({**report, "unfinished": True}, failure=report["failure"]["summary"])
+
+
+def _serve_fresh(group: Any, target: Target, *arguments: Any) -> Report:
+    return _serve(_subject_for(target), group, target, *arguments)
+
+
+@functools.cache
+def _subject_for(target: Target) -> Subject:
+    return _opened.enter_context(open_subject(target))
+
+
+def _precedence(report: Report) -> tuple[bool, bool, int]:
+    """The earliest wrong answer goes first: it often makes the other ranks raise, or go wrong later."""
+    kind = report.get("failure", {}).get("kind")
+    return kind != "mismatch", kind is None, report["stages_passed"]

@@ -1,0 +1,1 @@
+"""Child processes: their deadlines and messages, what they import, and ranks."""

@@ -1,0 +1,311 @@
+"""Run one function on several ranks of paddle.distributed, with a deadline and with nothing left behind."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import math
+import os
+import re
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from opmatrix.child import process, rank_worker
+from opmatrix.child.process import Child
+from opmatrix.child.rank_worker import LeftEarly, Reply, default_group, gave_up_waiting
+from opmatrix.errors import UsageError, choose, headline
+from opmatrix.text import plain
+
+LAST_LINES = 40
+_SETTLE_SECONDS = 0.3
+_INNERMOST_FRAME = re.compile(r'most recent call first\):\n\s+File "([^"]+)"')
+
+Value = TypeVar("Value")
+
+MOST_RANKS = 64
+_POLL_SECONDS = 0.002
+_STRAGGLER_SECONDS = 0.5
+_GOODBYE_SECONDS = 5
+
+
+class RankError(RuntimeError):
+    """A rank raised, died or stalled. `rank` is its number, and `output` the last that it printed."""
+
+    def __init__(self, rank: int, summary: str, output: str, stalled: bool = False) -> None:
+        super().__init__(rank, summary, output, stalled)
+        self.rank = rank
+        self.summary = summary
+        self.output = output
+        self.stalled = stalled
+
+    def __str__(self) -> str:
+        return f"{self.summary}\n{self.output}".rstrip()
+
+
+def first_failure(children: Sequence[Child]) -> RankError:
+    # A dying process closes its sockets, and so makes its peers raise, before its own end can be seen.
+    time.sleep(_SETTLE_SECONDS)
+    for rank, child in enumerate(children):
+        if (finished := child.poll()) is not None:
+            return RankError(rank, f"rank {rank} {finished.ending}", _last_output(rank, finished.output))
+    errors = sorted(
+        (reply["when"], rank, reply["raised"])
+        for rank, child in enumerate(children)
+        for reply in child.messages
+        if "raised" in reply
+    )
+    for _, rank, error in errors:
+        if gave_up_waiting(error):
+            return stall(children, f"when rank {rank} gave up waiting")
+    _, rank, error = errors[0]
+    return RankError(rank, f"rank {rank} raised {plain(error)}", _last_output(rank, children[rank].stop().output))
+
+
+def stall(children: Sequence[Child], when: str) -> RankError:
+    unfinished = [rank for rank, child in enumerate(children) if not any(map(_is_complete, child.messages))]
+    # Get every stack before ending any rank, which would wake the others.
+    for rank in unfinished:
+        os.kill(children[rank].pid, signal.SIGUSR1)
+    time.sleep(_SETTLE_SECONDS)
+    for rank in unfinished:
+        os.kill(children[rank].pid, signal.SIGSTOP)
+    outputs = {rank: children[rank].stop().output for rank in unfinished}
+    waiting = [rank for rank in unfinished if _waits_for_others(outputs[rank])]
+    stalled = [rank for rank in unfinished if rank not in waiting]
+    returned = [rank for rank in range(len(children)) if rank not in unfinished]
+    if stalled:
+        summary = f"{_name(stalled)} stalled: still running {when}"
+    else:
+        summary = f"{_name(waiting)} stalled: still in a collective {when}"
+        summary += f", although {_name(returned)} had returned" if returned else ""
+    shown = stalled or waiting
+    return RankError(shown[0], summary, "\n".join(_last_output(rank, outputs[rank]) for rank in shown), stalled=True)
+
+
+def _is_complete(reply: Reply) -> bool:
+    return "raised" not in reply and "early" not in reply
+
+
+def _waits_for_others(output: str) -> bool:
+    return any(
+        "/paddle/distributed/" in file or file.endswith("/ranks/worker.py") for file in _INNERMOST_FRAME.findall(output)
+    )
+
+
+def _name(ranks: Sequence[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else "ranks " + ", ".join(map(str, ranks))
+
+
+def _last_output(rank: int, output: str) -> str:
+    lines = _without_launcher_frames(output.splitlines())[-LAST_LINES:]
+    return "\n".join([f"Last output of rank {rank}:", *(f"  {plain(line)}" for line in lines or ["(none)"])])
+
+
+def _without_launcher_frames(lines: list[str]) -> list[str]:
+    """A fork's stack goes on through all of its parent's callers, which would push out what the rank printed."""
+    kept = []
+    in_launcher = False
+    for line in lines:
+        in_launcher = line.startswith("  File ") and (
+            in_launcher or bool(re.search(r"worker\.py.* \d+ in serve$", line))
+        )
+        if not in_launcher and not line.startswith("Extension modules:"):
+            kept.append(line)
+    return kept
+
+
+# Once a rank has left a call halfway, the ranks are out of step for good.
+_failures: list[RankError] = []
+
+
+def launched_ranks() -> int:
+    """How many ranks a launcher has started with this process among them, or 0."""
+    count = os.environ.get("PADDLE_TRAINERS_NUM", "1")
+    if not count.isdecimal():
+        raise UsageError(f"PADDLE_TRAINERS_NUM is {count!r}. Unset it, or set it to the number of ranks.")
+    # Some clusters set the first two in every shell; only a launcher sets the endpoint.
+    launched = "PADDLE_TRAINER_ID" in os.environ and "PADDLE_CURRENT_ENDPOINT" in os.environ
+    return int(count) if launched and int(count) > 1 else 0
+
+
+class JoinedRanks(Generic[Value]):
+    """Every rank makes the same calls, and gets the results of all."""
+
+    def __init__(self, function: Callable[..., Value], device: str, timeout: float) -> None:
+        self.count = launched_ranks()
+        self.rank = int(os.environ["PADDLE_TRAINER_ID"])
+        self._function = function
+        self._timeout = timeout
+        if device == "cpu":
+            os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+
+    def __enter__(self) -> JoinedRanks[Value]:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """The group belongs to the launcher."""
+
+    def call(self, *arguments: object) -> list[Value]:
+        import paddle.distributed
+
+        if _failures:
+            raise RankError(self.rank, f"the launched ranks are out of step since {_failures[0].summary}", "")
+        results: list[Value] = []
+        try:
+            with _exit_after(self._timeout):
+                group = default_group()
+                paddle.distributed.all_gather_object(results, self._result(group, arguments), group)
+        except Exception as error:
+            _failures.append(RankError(self.rank, f"rank {self.rank} raised {headline(error)}", ""))
+            raise _failures[0] from error
+        return results
+
+    def _result(self, group: Any, arguments: tuple[object, ...]) -> object:
+        try:
+            return self._function(group, *arguments)
+        except LeftEarly as early:
+            if early.failure:
+                raise
+            return early.value
+
+
+@contextlib.contextmanager
+def _exit_after(seconds: float) -> Iterator[None]:
+    """Nothing interrupts a collective, so print the stack and exit. The launcher then ends the other ranks."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def run_ranks(
+    function: Callable[..., Value], *arguments: object, ranks: int = 2, device: str = "cpu", timeout: float = 120
+) -> list[Value]:
+    """Call `function(group, *arguments)` on each rank, and return what each returned, in the order of ranks.
+
+    If a rank raises, dies or is still running after `timeout` seconds, all are ended and RankError names it.
+    Arguments and results must be picklable. Under paddle.distributed.launch, this process is one of the ranks.
+    """
+    with open_ranks(function, ranks=ranks, device=device, timeout=timeout) as running:
+        return running.call(*arguments)
+
+
+def open_ranks(
+    function: Callable[..., Value], *, ranks: int = 2, device: str = "cpu", timeout: float = 120
+) -> Ranks[Value] | JoinedRanks[Value]:
+    """Like `run_ranks`, for many calls: a context manager whose `call(*arguments)` reuses the same ranks."""
+    device = choose("device", device, ["cpu", "gpu"])
+    if not callable(function):
+        raise UsageError(f"Pass the function that each rank will call, not {function!r}.")
+    if not isinstance(ranks, int) or not 2 <= ranks <= MOST_RANKS:
+        raise UsageError(f"ranks must be a whole number from 2 to {MOST_RANKS}, not {ranks!r}.")
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if launched_ranks():
+        return JoinedRanks(function, device, timeout)
+    # CUDA does not survive a fork.
+    return Ranks(function, ranks, device, timeout, fresh=device == "gpu")
+
+
+class Ranks(Generic[Value]):
+    """Child processes that start at the first call. After a RankError, the next call starts new ones."""
+
+    def __init__(self, function: Callable[..., Value], count: int, device: str, timeout: float, *, fresh: bool) -> None:
+        self.count = count
+        self._function = function
+        self._reference = rank_worker.reference_to(function) if fresh else None
+        self._device = device
+        self._timeout = timeout
+        self._children: list[process.Child] = []
+        self._resources = contextlib.ExitStack()
+
+    def __enter__(self) -> Ranks[Value]:
+        return self
+
+    def __exit__(self, exception: object, *details: object) -> None:
+        try:
+            if exception is None and self._children:
+                self._dismiss()
+        finally:
+            self._kill()
+
+    def call(self, *arguments: object) -> list[Value]:
+        request = rank_worker.encode(arguments)
+        if not self._children and self._reference is None:
+            _prepare_to_fork()
+        deadline = time.monotonic() + self._timeout
+        try:
+            if not self._children:
+                self._start(deadline)
+            print(request, file=self._requests, flush=True)
+            replies = self._replies(deadline)
+        except BaseException:
+            self._kill()
+            raise
+        if not all(replies):
+            self._kill()
+        return [rank_worker.decode(reply["returned"]) if reply else None for reply in replies]  # type: ignore[misc]
+
+    def _dismiss(self) -> None:
+        """Let idle ranks leave by themselves, so that a tool such as coverage can save what it measured in them."""
+        print(rank_worker.GOODBYE, file=self._requests, flush=True)
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        while not all(child.poll() for child in self._children) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+    def _kill(self) -> None:
+        self._resources.close()
+        self._children = []
+
+    def _start(self, deadline: float) -> None:
+        port = _reserve_port(self._resources)
+        # The ranks follow this file. Once they have opened it, it needs no name, and so cannot be left behind.
+        with tempfile.NamedTemporaryFile(prefix="opmatrix-ranks-") as named:
+            self._requests = self._resources.enter_context(os.fdopen(os.dup(named.fileno()), "w"))
+            for rank in range(self.count):
+                child = self._start_rank(rank_worker.environment(rank, self.count, port, self._device), named.name)
+                self._children.append(self._resources.enter_context(child))
+            self._replies(deadline)
+
+    def _start_rank(self, variables: dict[str, str], requests: str) -> process.Child:
+        if self._reference is None:
+            return process.fork(rank_worker.serve, self._function, variables, requests, timeout=math.inf)
+        return process.spawn(rank_worker.serve_fresh, self._reference, sys.path, variables, requests, timeout=math.inf)
+
+    def _replies(self, deadline: float) -> list[dict[str, Any]]:
+        """One from each rank, or an empty one from a rank that was left waiting."""
+        children = self._children
+        give_up = math.inf
+        while True:
+            ended = [child.poll() for child in children]
+            if any(ended) or any("raised" in reply for child in children for reply in child.messages):
+                raise first_failure(children)
+            if any("early" in reply for child in children for reply in child.messages):
+                give_up = min(give_up, deadline, time.monotonic() + _STRAGGLER_SECONDS)
+            if all(child.messages for child in children) or time.monotonic() > give_up:
+                return [child.messages.pop() if child.messages else {} for child in children]
+            if time.monotonic() > deadline:
+                raise stall(children, f"after {self._timeout:g} s")
+            time.sleep(_POLL_SECONDS)
+
+
+def _prepare_to_fork() -> None:
+    """Import once what every rank needs, outside the deadline."""
+    try:
+        import paddle.distributed.fleet.base.topology  # noqa: F401
+    except ModuleNotFoundError as error:
+        raise UsageError(f"Ranks need Paddle ({error}). Install opmatrix[cpu], or a GPU build of Paddle.") from error
+
+
+def _reserve_port(resources: contextlib.ExitStack) -> int:
+    """Keep a port bound but not listening. No other run is given it, while rank 0's store can still take it."""
+    holder = resources.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((rank_worker.LOOPBACK, 0))
+    return int(holder.getsockname()[1])

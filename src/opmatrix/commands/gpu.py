@@ -1,0 +1,54 @@
+"""The options of `nox -s gpu`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+
+from opmatrix.commands.options import add_record_options, seconds
+from opmatrix.doctor.examination import DEFAULT_TIMEOUT
+from opmatrix.matrix.cells import REAL_CELLS
+from opmatrix.matrix.machine import Release
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nox -s gpu --",
+        description="Build the real cells on this CUDA host. In each, run the doctor, the import checks, "
+        "the comparison with the fakes, and pytest -m gpu.",
+    )
+    add = parser.add_argument
+    add("--cell", action="append", default=[], help=f"only this cell, which must then run: {', '.join(REAL_CELLS)}")
+    add("--dry-run", action="store_true", help="print the install commands, and do nothing")
+    add("--rehearse", metavar="HOST", help="run the whole session on fake wheels, on a simulated HOST such as sm100")
+    add("--folder", type=Path, metavar="DIR", help="where the environments go (default: .nox/gpu-cells)")
+    add_record_options(parser)
+
+    add = parser.add_argument_group("where the real packages come from").add_argument
+    add("--index", metavar="URL|DIR", help="an index or a folder of wheels (default: Paddle's, for this host's CUDA)")
+    add("--nightly", action="store_true", help="Paddle's nightly index, and pre-releases")
+    add("--cuda", type=_release, metavar="X.Y", help="choose Paddle's index for this CUDA version")
+    add("--pin", action="append", default=[], metavar="PART=VERSION", help="PART: paddle, old, fleet, ops, flash_mask")
+    add("--wheel", action="extend", nargs="+", default=[], type=Path, metavar="FILE", help="in place of the index's")
+
+    add = parser.add_argument_group("what runs in each cell").add_argument
+    add("--profile", choices=["quick", "full"], default="quick", help="full adds production shapes")
+    add("--seed", type=_count, default=0, metavar="N", help="decides the checks' data (default: 0)")
+    add("--workers", type=_count, default=0, metavar="N", help="pytest-xdist workers, spread over the GPUs")
+    add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="S", help="for an import (default: %(default).0f)")
+    return parser
+
+
+def _release(text: str) -> Release:
+    found = re.fullmatch(r"(\d+)\.(\d+)(?:\.\d+)?|cu(\d\d)(\d)", text.strip())
+    if not found:
+        raise argparse.ArgumentTypeError(f"give a CUDA version such as 12.9, not {text!r}")
+    major, minor = filter(None, found.groups())
+    return int(major), int(minor)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a whole number, 0 or more, not {text!r}")
+    return int(text)

@@ -1,0 +1,157 @@
+"""Which scenarios pytest runs: those of a marked test, or the whole suite once in each that was named."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from opmatrix.errors import UsageError, choose
+from opmatrix.matrix.cells import CELLS, DEFAULT_HOST, HOSTS
+from opmatrix.matrix.faults import FAULTS
+from opmatrix.matrix.inject import stubs
+from opmatrix.matrix.inject.injection import inject, installed
+from opmatrix.matrix.scenarios import NO_FAULT, Scenario, combine
+from opmatrix.probe.config import find_config
+from opmatrix.text import counted
+
+if TYPE_CHECKING:
+    import pytest
+
+
+SUITE_VARIABLE = "OPMATRIX_SUITE_SCENARIO"
+Names = str | Iterable[str]
+
+
+@dataclass(frozen=True)
+class Selection:
+    cells: Names = "all"
+    hosts: Names = DEFAULT_HOST
+    faults: str | Iterable[str | None] | None = None
+    reload: Names = ()
+    stub: Names = ()
+    infer_stubs: bool = False
+
+    @classmethod
+    def configured(cls, folder: Path) -> Selection:
+        """With the stubs that the probe would use there, and the scenario that the whole suite runs in, if any."""
+        options, suite = find_config(folder).options, suite_scenario()
+        host, fault = (suite.host, suite.fault) if suite else (DEFAULT_HOST, None)
+        return cls("all", host, fault, (), options.stub, bool(options.infer_stubs))
+
+    @classmethod
+    def from_markers(cls, closest_first: Iterable[pytest.Mark], folder: Path | None = None) -> Selection:
+        """A test's own arguments outrank its class's and its module's. Stubs add to those configured for `folder`."""
+        arguments: dict[str, Any] = {}
+        for marker in reversed(list(closest_first)):
+            if marker.args:
+                raise UsageError('The opmatrix marker takes keywords only, such as cells=["old", "new"].')
+            for name, value in marker.kwargs.items():
+                arguments[choose("marker argument", name, [field.name for field in fields(cls)])] = value
+        shared = cls.configured(folder) if folder else cls()
+        arguments["stub"] = [*shared.stub, *stubs.checked("stub", arguments.get("stub", ()))]
+        return replace(shared, **arguments)
+
+    def scenarios(self) -> list[Scenario]:
+        # Ctrl-C would end the whole test run, as the fatal faults would.
+        survivable = [name for name, fault in FAULTS.items() if not fault.fatal and name != "ctrl-c"]
+        chosen = combine(_names(self.cells, CELLS), _names(self.hosts, HOSTS), _names(self.faults, survivable))
+        if not chosen:
+            raise UsageError('The opmatrix marker chooses nothing. Give cells, hosts and faults a name each, or "all".')
+        only = suite.cell if (suite := suite_scenario()) else installed_cell()
+        return [scenario for scenario in chosen if only in (None, scenario.cell)]
+
+    def enter(self, scenario: Scenario) -> AbstractContextManager[object]:
+        if installed_cell() and not scenario.departure.changes_the_install:
+            return installed(scenario.host, scenario.fault, self.reload, stub=self.stub, infer_stubs=self.infer_stubs)
+        return inject(
+            scenario.cell, scenario.host, scenario.fault, self.reload, stub=self.stub, infer_stubs=self.infer_stubs
+        )
+
+
+def installed_cell() -> str | None:
+    """The cell that this environment really holds, when the matrix runs it."""
+    name = os.environ.get("OPMATRIX_CELL")
+    return choose("cell in OPMATRIX_CELL:", name, CELLS) if name else None
+
+
+def suite_scenario() -> Scenario | None:
+    """The scenario that this whole run of pytest is in."""
+    names = os.environ.get(SUITE_VARIABLE, "").split()
+    return Scenario.named(*names) if names else None
+
+
+def _names(chosen: Any, everything: Iterable[str]) -> list[Any]:
+    if chosen == "all":
+        return list(everything)
+    return list(chosen) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else [chosen]
+
+
+def start(config: pytest.Config, arguments: list[str], names: Mapping[str, list[str]]) -> None:
+    """Call this before any conftest file is imported. `names` holds the cells, hosts and faults that were given.
+
+    The run that the user started only starts one run for each scenario, in the same process.
+    """
+    selection = Selection.configured(config.rootpath)
+    if scenario := suite_scenario():
+        cell = ExitStack()
+        config.add_cleanup(cell.close)
+        cell.enter_context(selection.enter(scenario))
+        return
+    chosen: dict[str, Any] = {
+        key: "all" if "all" in given else [None if name == NO_FAULT else name for name in given]
+        for key, given in names.items()
+    }
+    scenarios = replace(selection, **chosen).scenarios()
+    if not scenarios:
+        raise UsageError(f'This environment holds the cell {installed_cell()}. Choose that one, or "all".')
+    # This run has no cell, so it must not import the conftest files, nor meet the options that they add.
+    config.known_args_namespace.noconftest = True
+    arguments.clear()
+    config.pluginmanager.register(_Starter(scenarios))
+
+
+class _Starter:
+    def __init__(self, scenarios: list[Scenario]) -> None:
+        self._scenarios = scenarios
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> int:
+        statuses = {scenario: _run(scenario, list(config.invocation_params.args)) for scenario in self._scenarios}
+        failed = ", ".join(scenario.id for scenario, status in statuses.items() if status)
+        total = counted(len(statuses), "scenario")
+        print(f"\nFAILED in {failed}, of {total}, on fakes" if failed else f"\nPASSED in {total}, on fakes")
+        return next(filter(None, statuses.values()), 0)
+
+
+def _run(scenario: Scenario, arguments: list[str]) -> int:
+    print(f"\nopmatrix: {scenario.id}", flush=True)
+    # In the environment, so that xdist's workers learn it too.
+    os.environ[SUITE_VARIABLE] = " ".join(filter(None, (scenario.cell, scenario.host, scenario.fault)))
+    try:
+        status = int(pytest.main(arguments, [watch := _Watch()]))
+    finally:
+        del os.environ[SUITE_VARIABLE]
+    if watch.interrupted:
+        raise SystemExit(status)
+    # pytest exits with 0 when every test is skipped, as a suite for GPUs may well be.
+    return status or (pytest.ExitCode.NO_TESTS_COLLECTED if watch.outcomes == {"skipped"} else 0)
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.outcomes: set[str] = set()
+        self.interrupted = False
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            self.outcomes.add(report.outcome)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """An error in collection comes here too, and must not end the other runs."""
+        self.interrupted = excinfo.type is KeyboardInterrupt

@@ -1,0 +1,273 @@
+"""From outcomes to findings. Each rule is as narrow as it is because a simpler one gave false alarms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, ROOT
+from opmatrix.matrix.faults import NEW_PROXY_NAMES, OLD_PROXY_NAMES
+from opmatrix.matrix.scenarios import Scenario
+from opmatrix.probe.outcome import Outcome, Where, shown_path
+
+# Each in the order of the report, worst first.
+ERRORS = ("died", "escaped", "missed", "hidden-cause", "swallowed-interrupt", "logging-handlers", "global-proxy")
+WARNINGS = ("dropped-cause", "retired-builtin", "broad-accept")
+# What was not tested. These say nothing against the user's code.
+GAPS = ("cannot-run", "not-modelled", "not-reached")
+KINDS = (*ERRORS, *WARNINGS, *GAPS)
+_OR_LOAD = "Or call opmatrix.load."
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    file: str
+    line: int
+    message: str
+    fix: str
+    operator: str | None = None
+    # The error behind it, where the message does not quote it.
+    cause: str | None = None
+
+
+def judged_operators(outcomes: Mapping[Scenario, Outcome], named: str | None) -> list[str]:
+    """The operators that the target is about: the one named, else those it returns, else those it keeps or tries."""
+    if named:
+        return [named]
+    returned = {operator for outcome in outcomes.values() for operator in outcome.returned}
+    held = {operator for outcome in outcomes.values() for operator in outcome.held}
+    found = returned or held | _tried_in_vain(outcomes)
+    # The root package is often bound on the way to an operator, in some branches only.
+    return [operator for operator in LOADABLE if operator in (found - {ROOT} or found)]
+
+
+class Judge:
+    """`outcomes` must hold every healthy cell on each host that is judged, since the rules compare with them."""
+
+    def __init__(self, outcomes: Mapping[Scenario, Outcome], operators: list[str]) -> None:
+        self._outcomes = outcomes
+        self._operators = operators
+        self._tried_in_vain = _tried_in_vain(outcomes)
+        self._taken = {
+            (scenario.host, operator, provider)
+            for scenario, outcome in outcomes.items()
+            for operator in operators
+            if (provider := outcome.winner(operator))
+        }
+
+    def is_used_on(self, host: str, operator: str) -> bool:
+        return bool(self._providers_taken(operator, host))
+
+    def findings(self, scenario: Scenario) -> Iterator[Finding]:
+        outcome = self._outcomes[scenario]
+        if outcome.died:
+            yield finding_at(
+                "died",
+                self._outcomes[Scenario("neither", scenario.host)].defined_at,
+                f"The process {outcome.died}.",
+                "No handler can catch this. Try the import in a child process first, as `opmatrix doctor` does.",
+            )
+        elif outcome.limit:
+            advice = "This is a limit of opmatrix, not a fault in your code. An accept entry lets the run pass."
+            yield finding_at("not-modelled", outcome.limit_at, outcome.limit, advice)
+        elif outcome.swallowed_at:
+            yield swallowed(outcome)
+        elif not outcome.interrupted:
+            for operator in self._operators:
+                yield from self._missed(scenario, outcome, operator)
+                yield from self._lost_to_the_fault(scenario, outcome, operator)
+            yield from self._escaped(scenario, outcome)
+            yield from _hidden_cause(outcome)
+            yield from _side_effects(outcome)
+
+    def _missed(self, scenario: Scenario, outcome: Outcome, operator: str) -> Iterator[Finding]:
+        provider, got = outcome.available[operator], outcome.winner(operator)
+        if provider is None or got not in (None, "paddle") or got == provider:
+            return
+        if self._lacks_another(scenario.host, outcome) or not (
+            self._does_better(scenario.host, operator, provider, got) or self._fumbled(outcome, operator, provider)
+        ):
+            return
+        tries = [entry for entry in outcome.imports if not entry["module"].startswith("paddle.")] or outcome.imports
+        library = _library(operator)
+
+        def relevance(entry: dict[str, Any]) -> tuple[bool, ...]:
+            names_it = any(library in name for name in (entry["module"], *entry["members"]))
+            return bool(entry["error"] and outcome.raised), names_it, bool(entry["error"])
+
+        placed = [entry for entry in reversed(tries) if entry["stack"]]
+        where = max(placed, key=relevance)["stack"][0] if placed else None
+        got_words = "only Paddle's built-in" if got else "none"
+        yield finding_at(
+            "missed",
+            where or outcome.began_at or outcome.defined_at,
+            f"The {provider} provider has a working {operator}, and the target got {got_words}.",
+            f"{_how_to_reach(provider, scenario, outcome, provider in self._providers_taken(operator))} {_OR_LOAD}",
+            operator,
+            outcome.root_cause if outcome.raised else None,
+        )
+
+    def _lost_to_the_fault(self, scenario: Scenario, outcome: Outcome, operator: str) -> Iterator[Finding]:
+        """The warnings: the target has the operator without the fault, and lacks it now."""
+        healthy, fault = self._outcomes[Scenario(scenario.cell, scenario.host)], scenario.departure
+        had, got = healthy.winner(operator), outcome.winner(operator)
+        if had is None or got == had or got not in (None, "paddle"):
+            return
+        if had == "paddle" and outcome.available[operator] and OPERATORS[operator].builtin in fault.paddle_lacks:
+            asks = (entry for entry in outcome.imports if entry["module"].startswith(OPERATORS[operator].builtin))
+            elsewhere = outcome.began_at or outcome.defined_at
+            yield finding_at(
+                "retired-builtin",
+                next((entry["stack"][0] for entry in asks if entry["stack"]), elsewhere),
+                f"The target needs Paddle's built-in {operator}, which later versions of Paddle have retired.",
+                f"Go on to PaddleFleet's {operator} where Paddle has none. Its names and arguments may differ.",
+                operator,
+            )
+        elif fault.trouble and not outcome.raised:
+            usual = [entry["error"] for entry in healthy.imports]
+            failed = [entry for entry in outcome.imports if entry["error"] and entry["error"] not in usual]
+            for entry in [entry for entry in failed if entry["dropped_at"]][:1]:
+                yield finding_at(
+                    "dropped-cause",
+                    entry["dropped_at"],
+                    "An installed provider is broken, and its error is dropped in silence.",
+                    "Log the exception here, or keep it for the error that the first use will raise.",
+                    operator,
+                    entry["error"],
+                )
+
+    def _providers_taken(self, operator: str, host: str | None = None) -> set[str]:
+        return {provider for on, name, provider in self._taken if name == operator and host in (None, on)}
+
+    def _lacks_another(self, host: str, outcome: Outcome) -> bool:
+        """Whether the target stopped for want of an operator that it never does without, and that nothing serves."""
+        finished = [
+            other for at, other in self._outcomes.items() if at.host == host and not (other.raised or other.died)
+        ]
+        return bool(outcome.raised and finished) and any(
+            all(other.winner(operator) not in (None, "paddle") for other in finished)
+            for operator in OPERATORS
+            if not outcome.available[operator]
+        )
+
+    def _does_better(self, host: str, operator: str, provider: str, got: str | None) -> bool:
+        """Whether the target takes such a provider in another cell on this host."""
+        if provider == "standalone" and provider not in self._providers_taken(operator):
+            return False
+        # A target that asks for Paddle's built-in alone has chosen it.
+        return bool(self._providers_taken(operator, host) - {"paddle", got})
+
+    def _fumbled(self, outcome: Outcome, operator: str, provider: str) -> bool:
+        """Whether the target's last import from a working provider failed: a wrong path, or no torch proxy."""
+        never_taken = not self._providers_taken(operator) - {"paddle"}
+        if never_taken and provider in FLEET_ROOTS and operator in self._tried_in_vain and _tries(outcome, operator):
+            return True
+        library = _library(operator)
+        roots = FLEET_ROOTS.get(provider, (library,))
+        tries = [entry for entry in outcome.imports if f"{entry['module']}.".startswith(f"{roots[-1]}.")]
+        if not tries or not tries[-1]["error"]:
+            return False
+        # It may have been after something else, such as a library that this host gates.
+        return library in tries[-1]["module"] + tries[-1]["error"] or never_taken
+
+    def _escaped(self, scenario: Scenario, outcome: Outcome) -> Iterator[Finding]:
+        if outcome.raised is None or outcome.raised_import_error:
+            return
+        where = outcome.raised_at or outcome.defined_at
+        if not outcome.raised_by_provider:
+            fix = "Make this line safe where the operator or the GPU is missing, or raise ImportError from the cause."
+            healthy = self._outcomes[Scenario(scenario.cell, scenario.host)]
+            if (
+                scenario.departure.paddle_lacks in (NEW_PROXY_NAMES, OLD_PROXY_NAMES)
+                and healthy.raised != outcome.raised
+                and outcome.raised.startswith(("AttributeError", "TypeError"))
+            ):
+                fix = f"Use whichever of {NEW_PROXY_NAMES[0]} and {OLD_PROXY_NAMES[0]} is callable. {_OR_LOAD}"
+            yield finding_at("escaped", where, f"The target itself raised {outcome.raised}", fix)
+            return
+        another_works = any(outcome.available[operator] for operator in self._operators)
+        copes = self._outcomes[Scenario("neither", scenario.host)].raised is None
+        if another_works or copes:
+            though = "another provider works" if another_works else "the target copes when nothing is installed"
+            fix = f"Catch Exception here, not only ImportError, keep it, and go on to the next provider. {_OR_LOAD}"
+            yield finding_at(
+                "escaped", where, f"A provider's exception escaped, although {though}.", fix, None, outcome.raised
+            )
+
+
+def _library(operator: str) -> str:
+    return OPERATORS[operator].library if operator in OPERATORS else operator
+
+
+def _tries(outcome: Outcome, operator: str) -> list[dict[str, Any]]:
+    """The target's imports from the operator's library, other than Paddle's built-in."""
+    paths = [(entry, entry["module"].split(".")) for entry in outcome.imports]
+    return [entry for entry, parts in paths if OPERATORS[operator].library in parts and parts[0] != "paddle"]
+
+
+def _tried_in_vain(outcomes: Mapping[Scenario, Outcome]) -> set[str]:
+    """The operators whose import ends in failure wherever the target tries it."""
+    last_errors = {
+        operator: [tries[-1]["error"] for outcome in outcomes.values() if (tries := _tries(outcome, operator))]
+        for operator in OPERATORS
+    }
+    return {operator for operator, errors in last_errors.items() if errors and all(errors)}
+
+
+def swallowed(outcome: Outcome) -> Finding:
+    message = "Ctrl-C during the import of a provider is swallowed."
+    return finding_at("swallowed-interrupt", outcome.swallowed_at, message, "Write `except Exception:`.")
+
+
+def _hidden_cause(outcome: Outcome) -> Iterator[Finding]:
+    if outcome.hidden_cause:
+        yield finding_at(
+            "hidden-cause",
+            outcome.raised_at or outcome.defined_at,
+            f"The error hides why an installed provider failed. It says only {outcome.raised}",
+            "Keep each provider's exception, and quote them all in the last one or raise it `from` the cause.",
+            cause=outcome.hidden_cause,
+        )
+
+
+def _side_effects(outcome: Outcome) -> Iterator[Finding]:
+    if outcome.handlers_removed_at:
+        yield finding_at(
+            "logging-handlers",
+            outcome.handlers_removed_at,
+            "The application's root logging handlers are removed.",
+            "Note the handlers before the import, and remove only those that it added.",
+        )
+    if outcome.proxy_left_global_at:
+        yield finding_at(
+            "global-proxy",
+            outcome.proxy_left_global_at,
+            "The torch proxy is left on without a scope, so every later `import torch` gets Paddle.",
+            'Pass a scope, as in paddle.enable_compat(scope={"deep_ep"}).',
+        )
+
+
+def _how_to_reach(provider: str, scenario: Scenario, outcome: Outcome, is_tried: bool) -> str:
+    """`is_tried` says whether the target takes this provider in another cell."""
+    if provider not in FLEET_ROOTS:
+        return f"Go on to the {provider} provider after any Exception, with the torch proxy on for it."
+    root = FLEET_ROOTS[provider][0 if scenario.fault == "transitional-layout" else -1]
+    if any(entry["module"].startswith(root) for entry in outcome.imports):
+        return f"Check the path under {root}, and keep what it gives whatever else failed."
+    worked = {entry["module"] for entry in outcome.imports if not entry["error"]}
+    for other, roots in FLEET_ROOTS.items():
+        if other != provider and is_tried and any(module.startswith(roots) for module in worked):
+            return (
+                f"The {other} API shadows the {provider}: {roots[-1]} imports, so {root} is never tried. "
+                "Go on to it also when the first API imports but lacks the operator."
+            )
+    return f"Try {root} too, whenever the providers before it do not give the operator."
+
+
+def finding_at(
+    kind: str, where: Where | None, message: str, fix: str, operator: str | None = None, cause: str | None = None
+) -> Finding:
+    file, line = where or ("the target", 1)
+    return Finding(kind, shown_path(file), line, message, fix, operator, cause)

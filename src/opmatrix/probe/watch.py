@@ -1,0 +1,150 @@
+"""Watch what the target does to the process. It lives in a child of its own, so nothing here is undone."""
+
+from __future__ import annotations
+
+import builtins
+import importlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from opmatrix.matrix.distributions import top_level_names
+from opmatrix.matrix.inject.kernels import BUILTIN_MODULES
+from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE, is_python_half
+from opmatrix.probe.target import Target
+from opmatrix.probe.tracebacks import Place, target_stack
+
+_INSIDE_OTHER_PACKAGES = tuple(f"{name}." for name in (OLD_ROOT, *BUILTIN_MODULES))
+
+
+@dataclass
+class ProviderImport:
+    module: str
+    members: list[str]
+    stack: list[Place]
+    error: BaseException | None = None
+
+
+class ImportWatch:
+    """Notes the target's imports of providers, cached ones too, and can press Ctrl-C at one of them."""
+
+    def __init__(self, target: Target, interrupt_at: int | None) -> None:
+        self.imports: list[ProviderImport] = []
+        self._target = target
+        self._interrupt_at = interrupt_at
+        statement, function = builtins.__import__, importlib.import_module
+
+        def import_statement(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            absolute = absolute_name("." * level + name, (globals or {}).get("__package__")) if level else name
+            provider = _provider(absolute, fromlist or ())
+            if provider is None:
+                return statement(name, globals, locals, fromlist, level)
+            return self._watch(provider, lambda: statement(name, globals, locals, fromlist, level), fromlist or ())
+
+        def import_module(name: str, package: str | None = None) -> Any:
+            provider = _provider(absolute_name(name, package), ())
+            return self._watch(provider, lambda: function(name, package)) if provider else function(name, package)
+
+        builtins.__import__ = import_statement
+        importlib.import_module = import_module
+
+    def _watch(self, module: str, do_import: Callable[[], Any], members: Iterable[str] = ()) -> Any:
+        stack = target_stack(self._target)
+        if stack is None:
+            return do_import()
+        entry = ProviderImport(module, list(members), stack)
+        self.imports.append(entry)
+        try:
+            if len(self.imports) - 1 == self._interrupt_at:
+                raise KeyboardInterrupt
+            return do_import()
+        except BaseException as error:
+            entry.error = error
+            raise
+
+
+def absolute_name(name: str, package: str | None) -> str:
+    try:
+        return importlib.util.resolve_name(name, package)
+    except ImportError:  # the import itself will say so
+        return name
+
+
+def _provider(module: str, members: Iterable[str]) -> str | None:
+    """The provider's module that an import statement asks for."""
+    package = module.partition(".")[0]
+    if package in top_level_names() and not is_python_half(module):
+        return module
+    if package not in ("paddle", PACKAGE):
+        return None
+    names = (module, *(f"{module}.{member}" for member in members))
+    return next((name for name in names if f"{name}.".startswith(_INSIDE_OTHER_PACKAGES)), None)
+
+
+class HandlerWatch:
+    """Gives the root logger a handler, as an application would, and notes who takes it away."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        # The usual kind, since a target may remove handlers by type.
+        self._handler = logging.StreamHandler()
+        self._handler.addFilter(lambda record: False)
+        self._removed_at: list[Place] | None = None
+        watched_list = type("Handlers", (list,), {name: self._noting(getattr(list, name)) for name in _LIST_REMOVERS})
+
+        def assign(logger: logging.Logger, name: str, value: Any) -> None:
+            object.__setattr__(logger, name, watched_list(value) if name == "handlers" else value)
+
+        logging.root.__class__ = type("RootLogger", (logging.RootLogger,), {"__setattr__": self._noting(assign)})
+        logging.root.handlers = [self._handler]
+
+    def restore(self) -> None:
+        """After a parent package has removed the handler, so that the target doing so still shows."""
+        logging.root.addHandler(self._handler)
+
+    @property
+    def removed_at(self) -> list[Place] | None:
+        return None if self._handler in logging.root.handlers else self._removed_at
+
+    def _noting(self, change: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any) -> Any:
+            was_there = self._handler in logging.root.handlers
+            result = change(*args)
+            if was_there and self._handler not in logging.root.handlers:
+                self._removed_at = target_stack(self._target)
+            return result
+
+        return noted
+
+
+_LIST_REMOVERS = ("clear", "pop", "remove", "__delitem__", "__setitem__")
+
+
+class ProxyWatch:
+    """Notes who last turned the torch proxy on without a scope."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._enabled_at: list[Place] | None = None
+        for module, name in (("paddle", "enable_compat"), ("paddle.compat", "enable_torch_proxy")):
+            namespace = vars(sys.modules[module])
+            if name in namespace:
+                namespace[name] = self._noting(namespace[name])
+
+    @property
+    def left_global_at(self) -> list[Place] | None:
+        is_global = any(getattr(finder, "_globally_enabled", False) for finder in sys.meta_path)
+        return self._enabled_at if is_global else None
+
+    def _noting(self, enable: Callable[..., None]) -> Callable[..., None]:
+        def noted(*args: Any, **kwargs: Any) -> None:
+            if kwargs.get("scope") is None:
+                self._enabled_at = target_stack(self._target)
+            enable(*args, **kwargs)
+
+        return noted

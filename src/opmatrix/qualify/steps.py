@@ -1,0 +1,211 @@
+"""Build each cell and question it: the doctor, the imports, the fakes' likeness and the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from opmatrix.child import process
+from opmatrix.doctor.display import show_context, show_failures
+from opmatrix.doctor.evidence import failure_from_ending
+from opmatrix.doctor.packages import OURS
+from opmatrix.errors import UsageError
+from opmatrix.loader.catalog import LOADABLE
+from opmatrix.loader.resolver import order_variable
+from opmatrix.matrix.cells import Cell
+from opmatrix.matrix.install.environments import Environment
+from opmatrix.qualify import drift, inside
+from opmatrix.qualify.installing import NotBuilt, build
+from opmatrix.qualify.plan import Plan
+from opmatrix.qualify.recipe import unchecked
+from opmatrix.report.files import read_json
+from opmatrix.report.model import Backend, Record, Result, Status
+from opmatrix.report.redaction import redact_record, safe
+from opmatrix.report.terminal import print_verdict, result_line
+
+# The doctor's imports and pytest's checks each have a deadline of their own; this one is only a last resort.
+_STAGE_SECONDS = 24 * 3600
+
+COMMAND = "nox -s gpu"
+_NAME_WIDTH = len("neither+flash_mask/imports")
+
+
+@dataclass
+class Stages:
+    """`host` names the simulated machine of a rehearsal. `context` collects what the checks say of their providers."""
+
+    cell: Cell
+    environment: Environment
+    checkout: Path
+    host: str | None
+    timeout: float
+    pytest_options: list[str]
+    context: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def backend(self) -> Backend:
+        return "fake" if self.host else "real"
+
+    def doctor(self) -> Iterator[Result]:
+        finished = self._call(inside.doctor, self.timeout, self.host, timeout=_STAGE_SECONDS)
+        if not finished.ok:
+            yield self._died("doctor", finished)
+            return
+        for result in (Result(**fields) for fields in finished.messages[0]):
+            # What the cell does not hold is no news.
+            if result.data.get("status") != "absent":
+                yield replace(result, name=f"doctor/{result.name}", backend="fake" if self.host else result.backend)
+
+    def imports(self) -> Iterator[Result]:
+        # Twice the deadline, because this imports both APIs and then every other provider.
+        installed = self._call(inside.look_at_installed, self.host, timeout=2 * self.timeout)
+        if not installed.ok:
+            yield self._died("imports", installed)
+            return
+        real = installed.messages[0]
+        if real["capability"] is None:
+            yield Result("imports", "failed", self.backend, "Paddle sees no GPU; the doctor's results say why")
+            return
+        candidates = drift.candidates(self.cell)
+        injected = self._call(inside.look_at_fakes, candidates, real["capability"], timeout=2 * self.timeout)
+        fake = drift.closest(real, injected.messages) if injected.ok else None
+        yield from drift.import_results(real, fake["distributions"] if fake else candidates[0], self.backend)
+        yield from drift.drift_results(real, fake, self.backend) if fake else [self._died("fakes", injected)]
+
+    def checks(self) -> Iterator[Result]:
+        record_file, log = self.environment.folder / "checks.json", self.environment.folder / "pytest.log"
+        command: list[str | Path] = [self.environment.python, "-m", "pytest", "-m", "gpu", "tests/gpu", "-q"]
+        command += [
+            "-p",
+            "no:cacheprovider",
+            f"--record={record_file}",
+            f"--junitxml={record_file.with_suffix('.xml')}",
+        ]
+        command += self.pytest_options
+        finished = process.start(command, timeout=_STAGE_SECONDS, env=self._variables(), cwd=self.checkout).wait()
+        log.write_text(finished.output)
+        try:
+            record = read_json(record_file)
+        except UsageError:
+            yield self._died("checks", finished)
+            return
+        self.context = record.context
+        yield from (replace(result, name=f"checks/{result.name}") for result in record.results)
+        # Nothing ran, or pytest failed for a reason that is in no result.
+        if not record.count("failed") and not (finished.ok and record.ok):
+            yield self._died("checks", finished)
+
+    def _call(self, function: Callable[..., object], *arguments: object, timeout: float) -> process.Finished:
+        python = self.environment.python
+        return process.spawn(function, *arguments, timeout=timeout, env=self._variables(), python=python).wait()
+
+    def _variables(self) -> dict[str, str]:
+        """An order chosen for an application would change who wins, and pytest's options what runs."""
+        dropped = {"PYTEST_ADDOPTS", *map(order_variable, LOADABLE)}
+        return {name: value for name, value in self.environment.variables().items() if name not in dropped}
+
+    def _died(self, name: str, finished: process.Finished) -> Result:
+        failure = failure_from_ending(finished)
+        return Result(name, "failed", self.backend, failure.cause, f"{failure.cause}\n{failure.trace}")
+
+
+def dry_run(plan: Plan, out: Console) -> Record:
+    results = []
+    for cell in plan.cells:
+        script = "\n".join(plan.recipe(cell).script())
+        out.print(f"### {cell.name}, in a new environment", style="bold")
+        out.print(script, end="\n\n")
+        results.append(Result(f"{cell.name}/install", "not run", _backend(plan), "a dry run", script))
+    return redact_record(Record(COMMAND, results, _context(plan)))
+
+
+def run(plan: Plan, out: Console) -> Record:
+    if not plan.machine.gpus:
+        summary = f"no GPU, so nothing was downloaded: {plan.machine.why_no_gpu}. Try --dry-run or --rehearse sm100."
+        record = redact_record(Record(COMMAND, [Result("host", "failed", "real", summary)], plan.machine.as_context()))
+        out.print(result_line(record.results[0]))
+        return record
+    context = _context(plan)
+    show_context(redact_record(Record(COMMAND, [], context)).context, out)
+    out.print()
+    base = _prepare_rehearsal(plan) if plan.host else None
+    results = []
+    context["cells"] = {cell.name: {} for cell in plan.cells}
+    for cell in plan.cells:
+        for step, found in _qualify(cell, plan, base, context["cells"][cell.name], out):
+            out.print(result_line(_outcome_of_step(f"{cell.name}/{step}", found), _NAME_WIDTH))
+            results += [replace(result, name=f"{cell.name}/{result.name}") for result in found]
+    for entry in unchecked(plan.wanted, results):
+        summary = f"no kernel of {entry.argument} was checked. It needs a cell that builds, and a GPU that it supports."
+        results.append(Result(f"qualified/{entry.name}", "failed", _backend(plan), summary))
+    record = redact_record(Record(COMMAND, results, context))
+    show_failures(record.results, out)
+    out.print()
+    print_verdict(out, record)
+    return record
+
+
+def _qualify(
+    cell: Cell, plan: Plan, base: Environment | None, facts: dict[str, Any], out: Console
+) -> Iterator[tuple[str, list[Result]]]:
+    recipe, backend = plan.recipe(cell), _backend(plan)
+    try:
+        with out.status(f"{cell.name}: install"):
+            packages = build(recipe, fakes=bool(plan.host))
+    except NotBuilt as obstacle:
+        status: Status = "not run" if obstacle.impossible and not plan.requires(cell) else "failed"
+        summary = f"{obstacle.kind}: {obstacle.summary}"
+        detail = f"{summary}\n{obstacle.detail}".strip()
+        yield "install", [Result("install", status, backend, summary, detail, {"kind": obstacle.kind})]
+        return
+    if base:
+        recipe.environment.share(base)
+    facts["packages"] = {name: str(package.version) for name, package in sorted(packages.items())}
+    held = ", ".join(str(packages[name]) for name in OURS if name in packages)
+    yield "install", [Result("install", "passed", backend, held, data={"commands": recipe.script()})]
+
+    stages = Stages(cell, recipe.environment, plan.checkout, plan.host, plan.options.timeout, plan.pytest_options)
+    for stage in (stages.doctor, stages.imports, stages.checks):
+        with out.status(f"{cell.name}: {stage.__name__}"):
+            found = list(stage())
+        yield stage.__name__, found
+    facts["checks"] = stages.context
+
+
+def _outcome_of_step(name: str, results: list[Result]) -> Result:
+    if len(results) == 1:
+        return replace(results[0], name=name, summary=safe(results[0].summary))
+    step = Record(COMMAND, results)
+    statuses: list[Status] = ["passed", "failed", "not run"]
+    counts = ", ".join(f"{step.count(status)} {status}" for status in statuses if step.count(status))
+    return Result(name, "passed" if step.ok else "failed", results[0].backend, counts)
+
+
+def _prepare_rehearsal(plan: Plan) -> Environment:
+    # Only a rehearsal builds wheels.
+    from opmatrix.qualify import rehearsal
+
+    base = rehearsal.shared_paddle(plan.folder / "base")
+    if not plan.options.index:
+        rehearsal.make_index(plan.fake_index)
+    wheels = [*Path(plan.source.location).glob("*.whl"), *plan.options.wheel]
+    rehearsal.make_default_index(plan.fake_default_index, wheels, base)
+    return base
+
+
+def _backend(plan: Plan) -> Backend:
+    return "fake" if plan.host else "real"
+
+
+def _context(plan: Plan) -> dict[str, Any]:
+    context = {**plan.machine.as_context(), "source": str(plan.source), "backend": _backend(plan)}
+    context.update(profile=plan.options.profile, seed=plan.options.seed)
+    if plan.host:
+        context["fakes"] = (
+            "A rehearsal on FAKE wheels. It shows that the session works, and nothing about real kernels."
+        )
+    return context
