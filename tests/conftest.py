@@ -40,9 +40,9 @@ def pytest_configure(config):
     if config.option.help:
         return
     if asked_for(config, "gpu"):
-        from gpu.run import Run
+        from opmatrix.checks.pytest_front import GpuRun
 
-        config.pluginmanager.register(Run(config), "gpu-run")
+        config.pluginmanager.register(GpuRun(config), "gpu-run")
     elif given := [name for name in ("rehearse", "require", "record") if config.getoption(name)]:
         raise pytest.UsageError(f"--{given[0]} belongs to the GPU checks. Add -m gpu.")
 

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import itertools
+import linecache
+import re
+import traceback
 from collections.abc import Iterable, Sequence
 
 
@@ -29,6 +33,49 @@ def chain(error: BaseException, stop_at: Sequence[BaseException] = ()) -> list[B
         links.append(link)
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
     return links
+
+
+def members(error: BaseException) -> list[BaseException]:
+    """Those of an exception group, Python's own or its backport."""
+    listed = getattr(error, "exceptions", ())
+    return [each for each in listed if isinstance(each, BaseException)] if isinstance(listed, tuple) else []
+
+
+def shown(error: BaseException) -> list[BaseException]:
+    """The error, what it was raised `from`, and the members of a group among those.
+
+    Not what was being handled at the time: a reader acts on the last message.
+    """
+    links = [error]
+    for link in links:
+        links += [behind for behind in (link.__cause__, *members(link)) if behind is not None and behind not in links]
+    return links
+
+
+def rewords(error: BaseException, earlier: BaseException) -> bool:
+    """Whether `error` only says `earlier` in other words. If not, it is the failure of what was tried instead.
+
+    It does if it was raised `from` it, or by a raise statement in the handler or in a helper of the same package.
+    """
+    if error.__cause__ is not None:
+        return True
+    steps = list(traceback.walk_tb(error.__traceback__))
+    frames = [frame for frame, _ in steps]
+    if earlier.__traceback__ is None or earlier.__traceback__.tb_frame not in frames:
+        return False
+    handler, *helpers = frames[frames.index(earlier.__traceback__.tb_frame) :]
+    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in (handler, *helpers)}
+    if len(packages) > 1 or any(frame.f_code.co_name == "<module>" for frame in helpers):
+        return False
+    return (
+        re.search(r"\braise\b", linecache.getline(frames[-1].f_code.co_filename, steps[-1][1]) or "raise") is not None
+    )
+
+
+def innermost(error: BaseException) -> BaseException:
+    """What the error rewords in the end, short of any earlier one that was given up."""
+    links = chain(error)
+    return next((link for link, earlier in itertools.pairwise(links) if not rewords(link, earlier)), links[-1])
 
 
 def headline(error: BaseException) -> str:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opmatrix.commands import options
 from opmatrix.errors import UsageError, choose
 from opmatrix.matrix.cells import CELLS
 from opmatrix.matrix.install import runner
-from opmatrix.matrix.install.environments import InstallFailed
-from opmatrix.matrix.install.runner import CELL_TIMEOUT, run_matrix
-from opmatrix.report import files
-from opmatrix.report.model import Record, Result
-from opmatrix.report.terminal import STYLES, console, markdown_table, print_detail, print_table
+from opmatrix.matrix.install.environments import InstallFailed, shared_base
+from opmatrix.report import files, markdown
+from opmatrix.report.model import Record, verdict_line
+from opmatrix.report.terminal import console, print_detail, print_table, print_verdict
 
 if TYPE_CHECKING:
     from nox import Session
+
+__all__ = ["each_cell", "matrix", "merged_matrix"]
+
+_CAUTION = "Fakes show how code loads, not that real kernels are right."
 
 
 def matrix(
@@ -28,29 +32,40 @@ def matrix(
     """Run pytest in each of `cells`, or in those named after `--`, then print one table and one verdict.
 
     `requirements` are arguments for `uv pip install`, and go once into the environment that all cells share.
+    Sessions with the same requirements share it too.
     The tests see the variables in `session.env`.
     """
     arguments = _parser(session, cells).parse_args(session.posargs)
 
-    def progress(result: Result) -> None:
-        session.log(f"{result.name}: {result.summary}")
-
     try:
         cells = list(dict.fromkeys(choose("cell", name, CELLS) for name in arguments.cells or cells))
         session.log(f"Installing and testing: {', '.join(cells)}")
-        record = run_matrix(
+        cache = session.cache_dir.absolute() / "opmatrix"
+        record = runner.run_matrix(
             cells,
-            session.cache_dir / f"opmatrix-{session.name}",
+            # The name of a parametrised session holds brackets, which some tools refuse in a path.
+            cache / re.sub(r"[^\w+.]+", "-", session.name).strip("-"),
+            shared_base(cache, requirements),
             pytest_arguments,
-            requirements,
             env={name: value for name, value in session.env.items() if value is not None},
             timeout=arguments.timeout,
-            on_result=progress,
+            on_result=lambda result: session.log(f"{result.name}: {result.summary}"),
         )
         options.write_record(record, arguments)
     except (UsageError, InstallFailed) as error:
         session.error(str(error))
     _conclude(session, record)
+
+
+def each_cell(function: Callable[..., None]) -> Any:
+    """Under `@nox.session`: one session for each cell, such as `cell(old)`, which gets its name as `cell`.
+
+    Each has the parts of that name as tags, so `nox -t flash_mask` runs four of them.
+    """
+    import nox
+
+    cells = [nox.param(name, id=name, tags=name.split("+")) for name in CELLS]
+    return nox.parametrize("cell", cells)(function)
 
 
 def merged_matrix(session: Session, records: Iterable[str | Path]) -> None:
@@ -69,11 +84,20 @@ def _conclude(session: Session, record: Record) -> None:
             print_detail(out, result)
     out.print(f"\n{runner.TITLE}\n")
     print_table(runner.HEADINGS, runner.rows(record), out)
-    out.print(f"\n{runner.verdict(record)}", style=STYLES["passed" if record.ok else "failed"])
+    facts = f"{record.count('passed')} of {len(record.results)} cells passed"
+    out.print(f"\n{_CAUTION}")
+    print_verdict(out, record, facts)
     if job_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        table = markdown_table(runner.HEADINGS, runner.rows(record))
+        table = markdown.table(runner.HEADINGS, runner.rows(record))
         with Path(job_summary).open("a", encoding="utf-8") as page:
-            page.write(f"### {runner.TITLE}\n\n{table}\n**{runner.verdict(record)}**\n")
+            print(
+                f"### {runner.TITLE}\n",
+                *table,
+                f"{_CAUTION}\n",
+                f"**{verdict_line(record, facts)}**",
+                sep="\n",
+                file=page,
+            )
     if not record.ok:
         failed = " ".join(result.name for result in record.results if result.status != "passed")
         session.error(f"Failed cells: {failed}")
@@ -82,6 +106,8 @@ def _conclude(session: Session, record: Record) -> None:
 def _parser(session: Session, cells: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"nox -s {session.name} --")
     parser.add_argument("cells", nargs="*", metavar="CELL", help=f"default: all of {', '.join(cells)}")
-    parser.add_argument("--timeout", type=options.seconds, default=CELL_TIMEOUT, metavar="S", help="for each cell")
+    parser.add_argument(
+        "--timeout", type=options.seconds, default=runner.CELL_TIMEOUT, metavar="S", help="for each cell"
+    )
     options.add_record_options(parser)
     return parser

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from opmatrix.matrix.inject.selection import Selection
     from opmatrix.matrix.scenarios import Scenario
 
 _MARKER = "opmatrix"
 _FIXTURE = "opmatrix_cell"
+_CONFIGURED: pytest.StashKey[dict[Path, Selection]] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,10 +33,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
     chosen = {f"{name}s": names for name in ("cell", "host", "fault") if (names := given.get(f"opmatrix_{name}"))}
     if chosen:
         from opmatrix.errors import UsageError
-        from opmatrix.matrix.inject import selection
+        from opmatrix.matrix.inject.selection import run_whole_suite
 
         try:
-            selection.start(early_config, args, chosen)
+            run_whole_suite(early_config, args, _configured(early_config, early_config.rootpath), chosen)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
 
@@ -56,12 +58,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if _FIXTURE not in metafunc.fixturenames and not metafunc.definition.get_closest_marker(_MARKER):
         return
     from opmatrix.errors import UsageError
-    from opmatrix.matrix.inject.selection import Selection
 
     try:
-        scenarios = Selection.from_markers(
-            metafunc.definition.iter_markers(_MARKER), metafunc.definition.path.parent
-        ).scenarios()
+        scenarios = _selection_of(metafunc.definition).scenarios()
     except UsageError as error:
         raise pytest.fail.Exception(f"{metafunc.definition.nodeid}: {error}", pytrace=False) from None
     if _FIXTURE not in metafunc.fixturenames:
@@ -82,9 +81,24 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 @pytest.fixture
 def opmatrix_cell(request: pytest.FixtureRequest) -> Iterator[Scenario]:
     """The cell, host and fault that the test runs in. `.expected(operator)` is the provider that should win."""
-    from opmatrix.matrix.inject.selection import Selection
 
     if not hasattr(request, "param"):
         pytest.fail("pytest cannot repeat this test for each cell. Use opmatrix.testing.inject in it.", pytrace=False)
-    with Selection.from_markers(request.node.iter_markers(_MARKER), request.path.parent).enter(request.param):
+    with _selection_of(request.node).enter(request.param):
         yield request.param
+
+
+def _selection_of(test: pytest.Item) -> Selection:
+    return _configured(test.config, test.path.parent).with_markers(test.iter_markers(_MARKER))
+
+
+def _configured(config: pytest.Config, folder: Path) -> Selection:
+    """With the stubs that the probe would use in the folder."""
+    from opmatrix.matrix.inject.selection import Selection
+    from opmatrix.probe.config import find_config
+
+    known = config.stash.setdefault(_CONFIGURED, {})
+    if folder not in known:
+        options = find_config(folder).options
+        known[folder] = Selection(stub=options.stub, infer_stubs=bool(options.infer_stubs))
+    return known[folder]

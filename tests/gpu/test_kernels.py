@@ -5,7 +5,7 @@ from opmatrix.text import plain
 
 @pytest.mark.gpu
 def test_check(job, perform):
-    """One check on one provider. The bodies are those of `opmatrix check`; gpu/run.py supplies both fixtures."""
+    """One check on one provider. The bodies are those of `opmatrix check`; GpuRun supplies both fixtures."""
     result = perform(job)
     if result.status == "not run":
         pytest.skip(result.summary)

@@ -53,7 +53,7 @@ def test_every_cell_is_built_and_qualified(session, tmp_path):
         assert any(name.startswith(f"both/checks/{operator}[new]/") for name in passed)
     assert any(name.startswith("neither+flash_mask/checks/flashmask_attention[standalone]/") for name in passed)
     assert run.context["cells"]["new"]["packages"]["nvidia-cutlass-dsl"] == "4.4.1+opmatrix.fake"
-    assert "(on fakes)" in (tmp_path / "r.md").read_text()
+    assert ", on fakes**" in (tmp_path / "r.md").read_text()
     assert (tmp_path / "cells" / "new" / "checks.xml").exists()
 
 

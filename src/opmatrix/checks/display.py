@@ -51,8 +51,8 @@ class Progress:
 
 
 def print_summary(out: Console, record: Record) -> None:
-    if [result.name for result in record.results] == ["host"]:
-        _print_obstacle(out, record.results[0])
+    if [result.labels for result in record.results] == [{"role": "obstacle"}]:
+        _print_obstacle(out, record)
         return
     failures = [result for result in record.results if result.status == "failed"]
     for result in failures[:_MOST_EXPLAINED]:
@@ -67,12 +67,13 @@ def print_summary(out: Console, record: Record) -> None:
     terminal.print_verdict(out, record)
 
 
-def _print_obstacle(out: Console, result: Result) -> None:
+def _print_obstacle(out: Console, record: Record) -> None:
     """The host allows no run at all."""
+    (result,) = record.results
     if "\n" in result.detail:
         terminal.print_detail(out, result)
     instead = "; --backend fake tries the checks on a CPU" if result.status == "not run" else ""
-    out.print(f"FAILED: nothing ran: {one_line(result.summary)}{instead}.", style=terminal.STYLES["failed"])
+    terminal.print_verdict(out, record, f"{one_line(result.summary)}{instead}.")
 
 
 def not_run_lines(results: Iterable[Result]) -> Iterator[str]:
@@ -93,8 +94,8 @@ def tally_lines(results: Iterable[Result]) -> Iterator[str]:
     """One line for each operator: its counts, and the margin that came closest to its bound."""
     groups: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        if "operator" in result.data:
-            groups[result.name.partition("/")[0]].append(result)
+        if result.operator and result.role != "finding":
+            groups[f"{result.operator}[{result.provider}]" if result.provider else result.operator].append(result)
     width = max(map(len, groups), default=0)
     for name, group in groups.items():
         statuses = [result.status for result in group]
@@ -105,5 +106,5 @@ def tally_lines(results: Iterable[Result]) -> Iterator[str]:
             words.append(f"{partial} run only in part")
         if bounded := [result for result in group if result.status == "passed" and "margin" in result.data]:
             tightest = max(bounded, key=lambda result: result.data["margin"])
-            words.append(f"largest margin {tightest.data['margin']:.3f} in {tightest.name.partition('/')[2]}")
+            words.append(f"largest margin {tightest.data['margin']:.3f} in {tightest.check}")
         yield f"{name:<{width}}  {one_line(', '.join(words))}"

@@ -1,75 +1,140 @@
-"""A whole run: each operator in a child process under one deadline, gathered in a record."""
+"""The one driver behind `opmatrix check` and `pytest -m gpu`: deadlines, crashes, names and the record."""
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from opmatrix.checks import provenance, session
-from opmatrix.checks import worker as survey
 from opmatrix.checks.display import Progress
 from opmatrix.checks.model import Check
 from opmatrix.checks.target import Settings, Target
-from opmatrix.checks.worker import Worker
-from opmatrix.report.model import Backend, Record, Result
+from opmatrix.checks.worker import Worker, count_gpus, obstacles
+from opmatrix.report.model import Record, Result
 from opmatrix.text import one_line
 
 # Each crash costs a fresh start, and a few say as much as a hundred.
 MOST_CRASHES = 3
 
 
-def run_operators(
-    plan: Mapping[Target, Sequence[Check]],
-    settings: Settings,
-    timeout: float,
-    progress: Progress,
-    required: Sequence[str] = (),
-) -> Record:
-    first = next(iter(plan))
-    results: list[Result] = []
-    described = {}
-    progress.waiting_for("the host")
-    if first.backend == "real" and isinstance(unfit := survey.count_gpus(timeout), Result):
-        return Record("check", [unfit], provenance.context(first, settings, {}))
-    for target, checks in plan.items():
-        with Worker(target, settings) as worker:
-            for result in _run_operator(worker, checks, timeout, progress):
+@dataclass(frozen=True)
+class Plan:
+    """The targets differ in their operator and provider only. With `by_provider`, the results' names hold both."""
+
+    command: str
+    checks: Mapping[Target, Sequence[Check]]
+    settings: Settings
+    required: Sequence[str] = ()
+    check_timeout: float = math.inf
+    target_timeout: float = math.inf
+    by_provider: bool = False
+
+    @property
+    def first(self) -> Target:
+        return next(iter(self.checks))
+
+    @property
+    def timeout(self) -> float:
+        return min(self.check_timeout, self.target_timeout)
+
+    def name(self, target: Target, check: str | None = None) -> str:
+        subject = f"{target.operator}[{target.provider}]" if self.by_provider else target.operator
+        return f"{subject}/{check}" if check else subject
+
+
+class Driver:
+    """One child at a time, so that a provider's memory and ranks are gone before the next one loads."""
+
+    def __init__(self, plan: Plan, env: Mapping[str, str] | None = None) -> None:
+        self.plan = plan
+        # What `provenance.describe` said of each target that loaded, by its name.
+        self.subjects: dict[str, dict[str, Any]] = {}
+        self._env = env
+        self._target: Target | None = None
+        self._worker: Worker | None = None
+        self._deadline, self._crashes, self._given_up = math.inf, 0, ""
+
+    def __enter__(self) -> Driver:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *rest: object) -> None:
+        self.close(at_once=error is not None)
+
+    def count_gpus(self) -> int | Result:
+        """Or the reason why this host allows no run at all. Only a real run counts them."""
+        return count_gpus(self.plan.timeout) if self.plan.first.backend == "real" else 0
+
+    def obstacles(self) -> dict[Target, Result]:
+        """For a front that must know, before it starts, which targets do not load."""
+        found = obstacles(list(self.plan.checks), self.plan.timeout)
+        return {target: self._named(result, target) for target, result in found.items()}
+
+    def run(self, target: Target, check: Check) -> Result:
+        worker = self._worker_for(target)
+        if self._given_up:
+            return self._named(session.not_run(worker.target, check.id, self._given_up), target)
+        result = worker.run(check, min(self.plan.check_timeout, max(0.0, self._deadline - time.monotonic())))
+        if worker.facts:
+            self.subjects[self.plan.name(target)] = worker.facts
+        self._crashes += result.data.get("kind") == "crash"
+        if self._crashes == MOST_CRASHES:
+            self._given_up = f"given up after {MOST_CRASHES} crashes"
+        elif result.status == "failed" and time.monotonic() >= self._deadline:
+            self._given_up = f"the operator's deadline of {self.plan.target_timeout:g} s had passed"
+        return self._named(result, target)
+
+    def run_all(self, progress: Progress) -> Record:
+        progress.waiting_for("the host")
+        if isinstance(unfit := self.count_gpus(), Result):
+            return self.record([unfit])
+        results = []
+        for target in self.plan.checks:
+            for result in self._run_target(target, progress):
                 results.append(result)
                 progress.finished(result)
-        if worker.facts:
-            described[target.operator] = worker.facts
-    results += list(unmet(required, results, first.backend))
-    return Record("check", results, provenance.context(first, settings, described))
+        return self.record([*results, *self.unmet(results)])
 
+    def unmet(self, results: Sequence[Result]) -> Iterator[Result]:
+        """A failure for each required operator of which no check ran."""
+        for operator in dict.fromkeys(self.plan.required):
+            own = [result for result in results if result.operator == operator]
+            if all(result.status == "not run" for result in own):
+                reasons = "; ".join(dict.fromkeys(result.summary for result in own))
+                summary = one_line(f"{operator} is required, and none of its checks ran{reasons and ': '}{reasons}")
+                name, backend, data = f"required/{operator}", self.plan.first.backend, {"kind": "unavailable"}
+                yield Result(name, "failed", backend, summary, data=data, operator=operator, role="finding")
 
-def _run_operator(worker: Worker, checks: Sequence[Check], timeout: float, progress: Progress) -> Iterator[Result]:
-    """One result for each check, or a single one for the operator if it does not load."""
-    deadline = time.monotonic() + timeout
-    progress.waiting_for(f"{worker.target.operator} to load")
-    if obstacle := worker.load(timeout):
-        yield obstacle
-        return
-    progress.loaded(provenance.introduce(worker.target, worker.facts or {}), len(checks))
-    crashes, given_up = 0, ""
-    for check in checks:
-        if given_up:
-            yield session.not_run(worker.target, check.id, given_up)
-            continue
-        progress.waiting_for(f"{worker.target.operator}/{check.id}")
-        result = worker.run(check, max(0.0, deadline - time.monotonic()))
-        yield result
-        crashes += result.data.get("kind") == "crash"
-        if crashes == MOST_CRASHES:
-            given_up = f"given up after {MOST_CRASHES} crashes"
-        elif result.status == "failed" and time.monotonic() >= deadline:
-            given_up = f"the operator's deadline of {timeout:g} s had passed"
+    def record(self, results: list[Result]) -> Record:
+        return Record(
+            self.plan.command, results, provenance.context(self.plan.first, self.plan.settings, self.subjects)
+        )
 
+    def close(self, *, at_once: bool = False) -> None:
+        if self._worker:
+            self._worker.close(at_once=at_once)
 
-def unmet(required: Iterable[str], results: Sequence[Result], backend: Backend) -> Iterator[Result]:
-    """A failure for each required operator of which no check ran."""
-    for operator in dict.fromkeys(required):
-        own = [result for result in results if result.data.get("operator") == operator]
-        if all(result.status == "not run" for result in own):
-            reasons = "; ".join(dict.fromkeys(result.summary for result in own))
-            summary = one_line(f"{operator} is required, and none of its checks ran{reasons and ': '}{reasons}")
-            yield Result(f"required/{operator}", "failed", backend, summary, data={"kind": "unavailable"})
+    def _run_target(self, target: Target, progress: Progress) -> Iterator[Result]:
+        """One result for each check, or a single one for the target if it does not load."""
+        progress.waiting_for(f"{self.plan.name(target)} to load")
+        worker = self._worker_for(target)
+        if obstacle := worker.load(self.plan.timeout):
+            yield self._named(obstacle, target)
+            return
+        progress.loaded(provenance.introduce(worker.target, worker.facts or {}), len(self.plan.checks[target]))
+        for check in self.plan.checks[target]:
+            progress.waiting_for(self.plan.name(target, check.id))
+            yield self.run(target, check)
+
+    def _worker_for(self, target: Target) -> Worker:
+        if self._worker is None or self._target != target:
+            self.close()
+            self._target, self._worker = target, Worker(target, self.plan.settings, self._env)
+            self._deadline, self._crashes, self._given_up = time.monotonic() + self.plan.target_timeout, 0, ""
+        return self._worker
+
+    def _named(self, result: Result, target: Target) -> Result:
+        provider = target.provider if self.plan.by_provider else None
+        return replace(result, name=self.plan.name(target, result.check), provider=provider)

@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 from opmatrix.checks.model import Check, Generator
-from opmatrix.checks.trial import Trial
+from opmatrix.checks.trial import Report, Trial
 from opmatrix.errors import UsageError
 
 # Each step runs the kernel and the reference, so shrinking is cut short well before Hypothesis would stop.
@@ -40,11 +40,11 @@ def pinned(check: Check, fields: str) -> Check:
     return dataclasses.replace(check, id=f"{check.id}@{spell(case)}", case=case, generator=None)
 
 
-def explore(check: Check, total: Trial, run: Callable[[Check], dict[str, Any]]) -> tuple[Check, dict[str, Any]] | None:
+def explore(check: Check, total: Trial, run: Callable[[Check], Report]) -> tuple[Check, Report] | None:
     """Run generated cases, gathering their margins in `total`. Give the smallest that fails, with its report."""
     assert check.generator is not None
     settings = total.settings
-    reports: dict[str, dict[str, Any]] = {}
+    reports: dict[str, Report] = {}
     failing: list[str] = []
     steps_left = SHRINK_STEPS
 
@@ -55,7 +55,7 @@ def explore(check: Check, total: Trial, run: Callable[[Check], dict[str, Any]]) 
         if fields in reports or steps_left == 0:
             return fields in failing
         report = reports[fields] = run(pinned(check, fields))
-        kind = report.get("failure", {}).get("kind")
+        kind = report["failure"]["kind"] if "failure" in report else None
         if failing:
             steps_left -= 1
             if kind == reports[failing[0]]["failure"]["kind"]:
@@ -79,7 +79,7 @@ def explore(check: Check, total: Trial, run: Callable[[Check], dict[str, Any]]) 
     return None
 
 
-def _gather(total: Trial, reports: list[dict[str, Any]]) -> None:
+def _gather(total: Trial, reports: list[Report]) -> None:
     ran = [report for report in reports if "not_run" not in report]
     # With no case that ran, absorbing the first raises its NotRun.
     for report in ran or reports[:1]:

@@ -17,6 +17,7 @@ from opmatrix import __version__
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings, Target
 from opmatrix.loader.catalog import OPERATORS
+from opmatrix.matrix import machine
 
 _DISTRIBUTIONS = (
     *("paddlepaddle", "paddlepaddle-gpu", "paddlefleet", "paddlefleet-ops", "nvidia-cutlass-dsl"),
@@ -53,6 +54,10 @@ def context(target: Target, settings: Settings, described: Mapping[str, dict[str
     """A check record's context, from `describe` for each subject that loaded."""
     gpus: list[str] = next((facts["gpus"] for facts in described.values()), [])
     hardware = {"gpus": gpus, "system": platform.platform()}
+    if not target.on_cpu:
+        # Kernels are compiled at run time, so the driver and nvcc are part of what was checked.
+        tools = machine.survey().as_context()
+        hardware.update(driver=tools["driver"], nvcc=tools["nvcc"])
     versions = {"opmatrix": __version__, "python": platform.python_version()}
     for facts in described.values():
         versions.update(facts["versions"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from opmatrix.checks import generation
@@ -11,8 +12,8 @@ from opmatrix.checks.failures import CheckFailed, NotRun, failure_from
 from opmatrix.checks.model import Check, Suite
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings, Target, replay_line
-from opmatrix.checks.trial import Trial
-from opmatrix.report.model import Result
+from opmatrix.checks.trial import Report, Trial
+from opmatrix.report.model import Result, Status
 from opmatrix.text import one_line, plain
 
 # Leaves room for the case and the replay line in a detail that every format shows whole.
@@ -38,7 +39,7 @@ class Session(contextlib.ExitStack):
         self.settings = settings or Settings()
         self._on_case = on_case
         self._shared: Any = None
-        self._start_report: dict[str, Any] | None = None
+        self._start_report: Report | None = None
 
     def run(self, check: Check) -> Result:
         trial = Trial(self.subject, self.settings, check.id)
@@ -63,7 +64,7 @@ class Session(contextlib.ExitStack):
             return failed(self.subject.target, self.settings, check.id, failure, culprit, trial.notes)
         return _passed(trial)
 
-    def _start(self) -> dict[str, Any]:
+    def _start(self) -> Report:
         def start(trial: Trial) -> None:
             self._shared = self.enter_context(self.suite.start(self.subject, self.settings))
 
@@ -71,14 +72,14 @@ class Session(contextlib.ExitStack):
             self._start_report = Trial(self.subject, self.settings, "start").report(start)
         return self._start_report
 
-    def _run_case(self, check: Check) -> dict[str, Any]:
+    def _run_case(self, check: Check) -> Report:
         self._on_case(check.id)
         trial = Trial(self.subject, self.settings, check.id, self._shared)
         return trial.report(lambda trial: check.body(trial, check.case))
 
 
 def not_run(target: Target, id: str, reason: str) -> Result:
-    return Result(_name(target, id), "not run", target.backend, one_line(reason), data=_identity(target))
+    return _result(target, id, "not run", one_line(reason))
 
 
 def failed(
@@ -91,7 +92,7 @@ def failed(
 ) -> Result:
     """`culprit` is the case that failed: the check itself, or one of the cases that it generated."""
     lines = [one_line(failure.summary)]
-    data = {**_identity(target), "kind": failure.kind, **failure.data}
+    data = {"kind": failure.kind, **failure.data}
     if culprit is not None and culprit.case is not None:
         lines.append(f"Case: {one_line(repr(culprit.case), 1000)}")
     if notes:
@@ -102,12 +103,11 @@ def failed(
     if culprit is not None:
         data["replay"] = replay_line(target, settings, culprit.id)
         lines.append(f"Replay: {data['replay']}")
-    return Result(_name(target, id), "failed", target.backend, lines[0], "\n".join(lines), data)
+    return _result(target, id, "failed", lines[0], "\n".join(lines), **data)
 
 
 def _passed(trial: Trial) -> Result:
-    target = trial.subject.target
-    data = _identity(target)
+    data: dict[str, Any] = {}
     words = ["exact"]
     if trial.margins:
         tightest = max(trial.margins, key=trial.margins.__getitem__)
@@ -118,16 +118,15 @@ def _passed(trial: Trial) -> Result:
     if trial.left_out:
         data["not_run"] = trial.left_out
     words += [*_noted(trial.notes), *(f"not run: {part} ({reason})" for part, reason in trial.left_out.items())]
-    return Result(_name(target, trial.case), "passed", target.backend, one_line(", ".join(words)), data=data)
+    return _result(trial.subject.target, trial.case, "passed", one_line(", ".join(words)), **data)
 
 
 def _noted(notes: dict[str, list[str]]) -> list[str]:
     return [f"{key} {' and '.join(values)}" for key, values in notes.items()]
 
 
-def _name(target: Target, id: str) -> str:
-    return f"{target.operator}/{id}" if id else target.operator
-
-
-def _identity(target: Target) -> dict[str, Any]:
-    return {"operator": target.operator, "provider": target.provider}
+def _result(target: Target, id: str, status: Status, summary: str, detail: str = "", /, **data: Any) -> Result:
+    """Without an `id`, it stands for all of the operator's checks."""
+    data = {"operator": target.operator, "provider": target.provider, **data}
+    result = Result(target.operator, status, target.backend, summary, detail, data, operator=target.operator)
+    return replace(result, name=f"{target.operator}/{id}", check=id) if id else replace(result, role="obstacle")

@@ -15,6 +15,7 @@ import opmatrix
 from opmatrix.checks.bridge import BRIDGES, Bridge, Device
 from opmatrix.checks.failures import CheckFailed, NotRun, failure_from
 from opmatrix.checks.target import Target
+from opmatrix.child.entry_points import EntryPoint, attribute_of, locate
 from opmatrix.errors import UsageError, headline
 from opmatrix.matrix import cells
 from opmatrix.matrix.inject import injection
@@ -156,15 +157,14 @@ def _why_not(attempt: Any) -> str:
 
 def imported(target: Target) -> Any:
     """The value that MODULE[:ATTR] or FILE.py[:ATTR] names."""
-    source, _, attribute = (target.impl or "").partition(":")
-    value = _import(source)
-    if not attribute and target.operator == "flashmask_attention":
-        attribute = target.operator
-    for name in filter(None, attribute.split(".")):
-        if not hasattr(value, name):
+    entry = locate(target.impl or "", Path.cwd(), as_script=True)
+    source, value = (target.impl or "").partition(":")[0], _import(entry)
+    if attribute := entry.attribute or (target.operator if target.operator == "flashmask_attention" else None):
+        try:
+            value = attribute_of(value, attribute)
+        except AttributeError:
             public = ", ".join([found for found in dir(value) if not found.startswith("_")][:20]) or "nothing public"
-            raise UsageError(f"{source} has no {attribute!r}; it has {public}. Use --impl MODULE:ATTR.")
-        value = getattr(value, name)
+            raise UsageError(f"{source} has no {attribute!r}; it has {public}. Use --impl MODULE:ATTR.") from None
     if target.operator == "flashmask_attention" and not callable(value):
         raise UsageError(f"{target.impl} is not a function. Give one with the signature of flashmask_attention.")
     if target.operator != "flashmask_attention" and inspect.isroutine(value):
@@ -172,17 +172,8 @@ def imported(target: Target) -> Any:
     return value
 
 
-def _import(source: str) -> Any:
-    folder, name = Path.cwd(), source
-    if source.endswith(".py") or "/" in source:
-        path = Path(source).expanduser().resolve()
-        if not path.exists():
-            raise UsageError(f"There is no file {source}. Give --impl a Python file, or a module's name.")
-        if path.is_dir() and not (path / "__init__.py").exists():
-            raise UsageError(f"{source} is a folder without __init__.py. Give --impl a Python file, or a package.")
-        folder, name = path.parent, path.stem
-    if not name or name.startswith("."):
-        raise UsageError(f"{source!r} is not a module's name. Use --impl MODULE[:ATTR] or --impl FILE.py[:ATTR].")
+def _import(entry: EntryPoint) -> Any:
+    folder, name = entry.root or Path.cwd(), entry.module
     # As `python -m` and `python FILE` do, so that the module finds its neighbours.
     if str(folder) not in sys.path[:1]:
         sys.path.insert(0, str(folder))
@@ -191,7 +182,7 @@ def _import(source: str) -> Any:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise UsageError(f"There is no module {name!r}. Install it, or give --impl the path of its file.") from None
-        raise failure_from(error, f"importing {source} raised", "unavailable") from None
-    if name != source and not Path(getattr(module, "__file__", None) or "/").resolve().is_relative_to(folder):
-        raise UsageError(f"{source} has the name of a module that is already imported. Rename the file.")
+        raise failure_from(error, f"importing {name} raised", "unavailable") from None
+    if entry.file and Path(getattr(module, "__file__", None) or "/").resolve() != entry.file:
+        raise UsageError(f"{entry.file} has the name of a module that is already imported. Rename the file.")
     return module

@@ -1,4 +1,4 @@
-"""What to check and how, as JSON values: enough for another process to do the same, or for a user to replay it."""
+"""What to check and how: enough for another process to do the same, or for a user to replay it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ DEFAULT_TIMEOUTS: dict[Profile, float] = {"quick": 1800.0, "full": 7200.0}
 
 @dataclass(frozen=True)
 class Target:
-    """Names a subject without loading it. `Target(**vars(target))` survives JSON; `open_subject` loads it."""
+    """Names a subject without loading it. `open_subject` loads it."""
 
     operator: str
     backend: Backend = "real"
@@ -38,8 +38,6 @@ class Target:
 
 @dataclass(frozen=True)
 class Settings:
-    """`Settings(**vars(settings))` survives JSON."""
-
     profile: Profile = "quick"
     seed: int = 0
     # The longest that a check may wait for other processes, in seconds.

@@ -5,19 +5,40 @@ from __future__ import annotations
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from opmatrix.checks import compare
 from opmatrix.checks.bridge import Array, Tensor
-from opmatrix.checks.failures import CheckFailed, NotRun, failure_from
+from opmatrix.checks.failures import CheckFailed, Kind, NotRun, failure_from
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings
 from opmatrix.errors import headline
 
 T = TypeVar("T")
+
+
+class Failure(TypedDict):
+    summary: str
+    detail: str
+    kind: Kind
+    data: dict[str, Any]
+
+
+class _Ending(TypedDict, total=False):
+    not_run: str
+    failure: Failure
+
+
+class Report(_Ending):
+    """All that happened in one trial, as JSON values."""
+
+    comparisons: int
+    margins: dict[str, float]
+    notes: dict[str, list[str]]
+    left_out: dict[str, str]
 
 
 class Trial:
@@ -127,20 +148,23 @@ class Trial:
         """List one part as not run, and go on with the rest. Raise NotRun where nothing can run."""
         self.left_out[part] = reason
 
-    def report(self, body: Callable[[Trial], object]) -> dict[str, Any]:
-        """Run `body` on this trial, and give all that happened as JSON values, for `absorb` in another process."""
-        ending: dict[str, Any] = {}
+    def report(self, body: Callable[[Trial], object]) -> Report:
+        """Run `body` on this trial. The report is for `absorb`, perhaps in another process."""
+        ending: _Ending = {}
         try:
             body(self)
         except NotRun as reason:
             ending = {"not_run": str(reason)}
         except Exception as error:
             failure = error if isinstance(error, CheckFailed) else failure_from(error, "the check raised", "error")
-            ending = {"failure": vars(failure)}
-        kept = {"margins": self.margins, "notes": self.notes, "left_out": self.left_out}
-        return {"comparisons": self.comparisons, **kept, **ending}
+            ending = {
+                "failure": Failure(summary=failure.summary, detail=failure.detail, kind=failure.kind, data=failure.data)
+            }
+        return Report(
+            comparisons=self.comparisons, margins=self.margins, notes=self.notes, left_out=self.left_out, **ending
+        )
 
-    def absorb(self, report: dict[str, Any], origin: str = "") -> None:
+    def absorb(self, report: Report, origin: str = "") -> None:
         """Take over another trial's report, raising its NotRun or CheckFailed. `origin` is such as "rank 1"."""
         self.comparisons += report["comparisons"]
         self.left_out.update(report["left_out"])

@@ -1,43 +1,54 @@
-"""A child process that loads one subject and runs checks on request, so that a crash or a hang is a result."""
+"""Child processes that load a subject and run its checks, so that a crash or a hang is a result.
+
+The parent never starts CUDA. It asks even its questions about the host in a child.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
-import json
-import os
-import re
-import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from opmatrix.checks import provenance, session, subject
-from opmatrix.checks import subject as loading
+from opmatrix.checks import provenance, session
 from opmatrix.checks.failures import CheckFailed, NotRun, failure_from
 from opmatrix.checks.model import Check
-from opmatrix.checks.subject import Subject, open_subject
+from opmatrix.checks.subject import Subject, bridge_for, first_gpu, open_subject
 from opmatrix.checks.suites import find, suite_for
 from opmatrix.checks.target import Settings, Target
-from opmatrix.child import process
+from opmatrix.checks.trial import Trial
+from opmatrix.child import process, stacks
 from opmatrix.errors import UsageError
 from opmatrix.matrix.marks import is_fake_distribution
 from opmatrix.report.model import Result
 
-_POLL_SECONDS = 0.003
 _GOODBYE_SECONDS = 15.0
 _OUTPUT_LINES = 60
-# In a stack dump, most recent call first, the frames from here down are the harness's own.
-_HARNESS_FRAMES = re.compile(
-    r'^  File ".*opmatrix/checks/(trial|loading)\.py".*\n(  (File |\.\.\.).*\n?)*', re.MULTILINE
-)
-
 _HOST = Target("host")
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Starting:
+    """Sent before each case, so that a crash in a generated check can be replayed."""
+
+    case: str
+
+
+@dataclass(frozen=True)
+class _Done:
+    result: Result
+    # After a trap every CUDA call in the process fails, and only a new process helps.
+    spoiled: bool
 
 
 class Worker:
@@ -48,185 +59,138 @@ class Worker:
         self.settings = settings
         self.facts: dict[str, Any] | None = None
         self._env = env
-        self._last_case = ""
         self._child: process.Child | None = None
-        self._resources = contextlib.ExitStack()
-
-    def __enter__(self) -> Worker:
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *rest: object) -> None:
-        self.close(at_once=error is not None)
 
     def load(self, timeout: float) -> Result | None:
         """None once the subject is loaded; otherwise a result, named after the operator, that says why not."""
         if self._child is not None:
             return None
-        self._start()
-        answer = self._answer(timeout)
-        if isinstance(answer, process.Finished):
-            return session.failed(self.target, self.settings, "", death(answer, timeout, "while loading"))
-        if "facts" in answer:
-            self.facts = answer["facts"]
-            self.target = replace(self.target, provider=answer["facts"]["subject"]["provider"])
+        self._child = _start(_serve, self.target, self.settings, timeout, self._env)
+        answer = self._child.receive()
+        if isinstance(answer, _Loaded):
+            self.facts = answer.facts
+            self.target = replace(self.target, provider=answer.facts["subject"]["provider"])
             return None
         self.close()
-        if "usage" in answer:
-            raise UsageError(answer["usage"])
-        return Result(**answer["result"])
+        if isinstance(answer, UsageError):
+            raise answer
+        return _obstacle(answer, self.target, timeout, "while loading")
 
     def run(self, check: Check, timeout: float) -> Result:
         if obstacle := self.load(timeout):
-            return replace(obstacle, name=f"{obstacle.name}/{check.id}")
-        self._current.write_text(check.id)
-        os.write(self._requests, f"{json.dumps(check.id)}\n".encode())
-        answer = self._answer(timeout)
-        if isinstance(answer, process.Finished):
-            culprit = find(suite_for(self.target.operator), self._last_case or check.id)
-            return session.failed(self.target, self.settings, check.id, death(answer, timeout, "in this case"), culprit)
-        if answer["spoiled"]:
+            return replace(obstacle, name=f"{obstacle.name}/{check.id}", check=check.id, role=None)
+        assert self._child is not None
+        self._child.deadline = time.monotonic() + timeout
+        self._child.send(case := check.id)
+        while isinstance(answer := self._child.receive(), _Starting):
+            case = answer.case
+        if not isinstance(answer, _Done) or answer.spoiled:
             self.close()
-        return Result(**answer["result"])
+        if isinstance(answer, _Done):
+            return answer.result
+        culprit = find(suite_for(self.target.operator), case)
+        return session.failed(self.target, self.settings, check.id, _death(answer, timeout, "in this case"), culprit)
 
     def close(self, *, at_once: bool = False) -> None:
         """Let the child stop its ranks in good order; then end it, and whatever it left behind."""
         child, self._child = self._child, None
-        with self._resources:
-            if child is not None and not at_once:
-                os.write(self._requests, b"null\n")
-                child.deadline = time.monotonic() + _GOODBYE_SECONDS
-                child.wait()
-
-    def _start(self) -> None:
-        folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="opmatrix-worker-")))
-        self._current = folder / "current"
-        self._current.touch()
-        os.mkfifo(folder / "requests")
-        # Open for reading too, so that neither opening nor writing waits for a child that may be dead.
-        self._requests = os.open(folder / "requests", os.O_RDWR)
-        self._resources.callback(os.close, self._requests)
-        arguments = (vars(self.target), vars(self.settings), str(folder))
-        if self.target.on_cpu:
-            child = process.fork(_serve, *arguments, timeout=0)
-        else:
-            child = process.spawn(_serve, *arguments, timeout=0, env=self._env)
-        self._child = self._resources.enter_context(child)
-
-    def _answer(self, timeout: float) -> Any:
-        """The child's next message, or how it ended without one."""
-        assert self._child is not None
-        self._child.deadline = time.monotonic() + timeout
-        while True:
-            finished = self._child.poll()
-            if self._child.messages:
-                return self._child.messages.pop(0)
-            if finished is not None:
-                self._last_case = self._current.read_text()
-                self.close(at_once=True)
-                return finished
-            time.sleep(_POLL_SECONDS)
-
-
-def death(finished: process.Finished, timeout: float, when: str) -> CheckFailed:
-    lines = _HARNESS_FRAMES.sub("", finished.output).strip().splitlines()
-    output = "\n".join(line for line in lines[-_OUTPUT_LINES:] if not line.startswith("Extension modules:")).strip()
-    detail = f"Its last output:\n{output}" if output else ""
-    if finished.timed_out:
-        summary = f"the deadline passed {when}, after {timeout:.3g} s. If it is only slow, raise the timeout"
-        return CheckFailed(summary, detail, kind="hang")
-    return CheckFailed(f"the process {finished.ending} {when}", detail, kind="crash")
-
-
-def obstacle_from(error: Exception, target: Target) -> Result:
-    """Why a target did not load, as a result named after its operator."""
-    if isinstance(error, NotRun):
-        return session.not_run(target, "", str(error))
-    failure = error if isinstance(error, CheckFailed) else failure_from(error, "loading raised", "unavailable")
-    return session.failed(target, Settings(), "", failure)
-
-
-def _serve(described: dict[str, Any], options: dict[str, Any], folder: str) -> Iterator[dict[str, Any]]:
-    target, suite = Target(**described), suite_for(described["operator"])
-    warnings.filterwarnings("ignore", "No ccache found")
-    with contextlib.ExitStack() as stack:
-        try:
-            loading.bridge_for(target)
-            # Importing Paddle replaces the handlers that print Python's stack on a crash.
-            faulthandler.disable()
-            faulthandler.enable(2)
-            subject = stack.enter_context(open_subject(target))
-            facts = provenance.describe(subject)
-        except Exception as error:
-            yield {"usage": str(error)} if type(error) is UsageError else {"result": vars(obstacle_from(error, target))}
-            return
-        yield {"facts": facts}
-        on_case = Path(folder, "current").write_text
-        running = stack.enter_context(session.Session(suite, subject, Settings(**options), on_case))
-        requests = stack.enter_context(Path(folder, "requests").open())
-        while id := json.loads(requests.readline()):
-            result = running.run(find(suite, id))
-            yield {"result": vars(result), "spoiled": result.status == "failed" and not _device_answers(subject)}
-
-
-def _device_answers(subject: Subject) -> bool:
-    """After a trap every CUDA call in the process fails, and only a new process helps."""
-    try:
-        subject.bridge.synchronize()
-    except Exception:
-        return False
-    return True
+        if child is not None:
+            process.dismiss([child], 0 if at_once else _GOODBYE_SECONDS)
 
 
 def count_gpus(timeout: float) -> int | Result:
     """How many GPUs Paddle sees, or a result named "host" that says why no real run is possible here."""
     if fakes := sorted({found.name for found in metadata.distributions() if is_fake_distribution(found)}):
         problem = f"a real run refuses fakes, and these are installed: {', '.join(fakes)}. Install the real packages"
-        return obstacle_from(CheckFailed(problem, kind="unavailable"), _HOST)
-    finished = process.spawn(_count_gpus, timeout=timeout).wait()
-    if not finished.messages:
-        return obstacle_from(death(finished, timeout, "while looking for a GPU"), _HOST)
-    answer = finished.messages[0]
-    return answer if isinstance(answer, int) else Result(**answer)
+        answer = _obstacle_from(CheckFailed(problem, kind="unavailable"), _HOST)
+    else:
+        answer = process.spawn(_count_gpus, timeout=timeout).wait().answer
+    if isinstance(answer, int):
+        return answer
+    return replace(_obstacle(answer, _HOST, timeout, "while looking for a GPU"), operator=None)
 
 
 def obstacles(targets: Sequence[Target], timeout: float) -> dict[Target, Result]:
-    """Why each target that does not load does not. Providers load apart: two copies of a library may clash."""
-    providers = dict.fromkeys(target.provider for target in targets)
-    groups = [[target for target in targets if target.provider == provider] for provider in providers]
-    found: dict[Target, Result] = {}
-    while groups:
-        unasked = []
-        for position, finished in process.run_all(partial(_start, group, timeout) for group in groups):
-            group, answers = groups[position], finished.messages
-            found.update({target: Result(**answer) for target, answer in zip(group, answers, strict=False) if answer})
-            if len(answers) < len(group):
-                culprit, *rest = group[len(answers) :]
-                found[culprit] = session.failed(culprit, Settings(), "", death(finished, timeout, "while loading"))
-                unasked += [rest] if rest else []
-        groups = unasked
-    return found
+    """Why each target that does not load does not. Each loads apart, as it will when it is checked."""
+    endings = process.run_all(partial(_start, _try_loading, target, Settings(), timeout) for target in targets)
+    answers = {targets[position]: finished.answer for position, finished in endings}
+    return {target: _obstacle(answer, target, timeout, "while loading") for target, answer in answers.items() if answer}
 
 
-def _start(group: Sequence[Target], timeout: float) -> process.Child:
-    start: Any = process.fork if group[0].on_cpu else process.spawn
-    child: process.Child = start(_try_loading, [vars(target) for target in group], timeout=timeout)
-    return child
+def _start(
+    work: Callable[..., object],
+    target: Target,
+    settings: Settings,
+    timeout: float,
+    env: Mapping[str, str] | None = None,
+) -> process.Child:
+    if target.on_cpu:
+        return process.fork(work, target, settings, timeout=timeout)
+    return process.spawn(work, target, settings, timeout=timeout, env=env)
 
 
-def _try_loading(group: list[dict[str, Any]]) -> Iterator[dict[str, Any] | None]:
-    for target in (Target(**described) for described in group):
+def _obstacle(answer: Result | process.Finished, target: Target, timeout: float, when: str) -> Result:
+    return answer if isinstance(answer, Result) else _obstacle_from(_death(answer, timeout, when), target)
+
+
+def _obstacle_from(error: Exception, target: Target) -> Result:
+    if isinstance(error, NotRun):
+        return session.not_run(target, "", str(error))
+    failure = error if isinstance(error, CheckFailed) else failure_from(error, "loading raised", "unavailable")
+    return session.failed(target, Settings(), "", failure)
+
+
+def _death(finished: process.Finished, timeout: float, when: str) -> CheckFailed:
+    lines = stacks.telling_lines(finished.output, Trial.__module__, Subject.__module__)[-_OUTPUT_LINES:]
+    detail = "\n".join(["Its last output:", *lines]) if lines else ""
+    if finished.timed_out:
+        summary = f"the deadline passed {when}, after {timeout:.3g} s. If it is only slow, raise the timeout"
+        return CheckFailed(summary, detail, kind="hang")
+    return CheckFailed(f"the process {finished.ending} {when}", detail, kind="crash")
+
+
+def _serve(target: Target, settings: Settings) -> Iterator[_Loaded | _Done | Result | UsageError]:
+    suite = suite_for(target.operator)
+    warnings.filterwarnings("ignore", "No ccache found")
+    with contextlib.ExitStack() as stack:
         try:
-            with open_subject(target):
-                obstacle = None
+            bridge_for(target)
+            # Importing Paddle replaces the handlers that print Python's stack on a crash.
+            faulthandler.disable()
+            faulthandler.enable(2)
+            subject = stack.enter_context(open_subject(target))
+            facts = provenance.describe(subject)
         except Exception as error:
-            obstacle = vars(obstacle_from(error, target))
-        yield obstacle
+            yield error if type(error) is UsageError else _obstacle_from(error, target)
+            return
+        yield _Loaded(facts)
+        running = session.Session(suite, subject, settings, lambda case: process.tell_parent(_Starting(case)))
+        stack.enter_context(running)
+        for id in process.requests():
+            result = running.run(find(suite, id))
+            yield _Done(result, spoiled=result.status == "failed" and not _device_answers(subject))
 
 
-def _count_gpus() -> int | dict[str, Any]:
+def _try_loading(target: Target, settings: Settings) -> Result | None:
     try:
-        bridge = subject.bridge_for(_HOST)
-        subject.first_gpu(bridge, _HOST)
+        with open_subject(target):
+            return None
+    except Exception as error:
+        return _obstacle_from(error, target)
+
+
+def _count_gpus() -> int | Result:
+    try:
+        bridge = bridge_for(_HOST)
+        first_gpu(bridge, _HOST)
     except (NotRun, CheckFailed) as error:
-        return vars(obstacle_from(error, _HOST))
+        return _obstacle_from(error, _HOST)
     return len(bridge.gpus())
+
+
+def _device_answers(subject: Subject) -> bool:
+    try:
+        subject.bridge.synchronize()
+    except Exception:
+        return False
+    return True

@@ -1,7 +1,8 @@
 """A child process with a deadline, so that a crash or a hang is a result.
 
-A child runs a function, or a command. What the function returns, or each value that it yields, reaches the
-parent as a JSON message. Output and messages go through files, so a chatty child never blocks on a pipe.
+A child runs a function, or a command. What the function returns, or each value that it yields, reaches the parent
+as a message, and it reads the parent's from `requests`. Messages are pickled. Keep them to plain values and our own
+dataclasses, so that reading one never imports the code under test.
 """
 
 from __future__ import annotations
@@ -9,29 +10,35 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
-import importlib
+import functools
 import inspect
-import json
+import math
+import mmap
 import os
+import pickle
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from opmatrix.errors import UsageError, headline
+
 OUTPUT_LIMIT = 64 * 1024
-_POLL_SECONDS = 0.003
+POLL_SECONDS = 0.003
 _STACK_DUMP_SECONDS = 0.3
 _PR_SET_PDEATHSIG = 1
 # Without the current folder, which may be a library's source tree, and would stand in for its installed wheel.
-_BOOTSTRAP = "import sys; sys.path[:] = filter(None, sys.path); import opmatrix.child.process as p; p._serve_spawned()"
+_BOOTSTRAP = "import sys; sys.path[:] = filter(None, sys.path); import {0}; {0}._serve_spawned()"
+_LENGTH = struct.Struct("Q")
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,11 @@ class Finished:
         return self.returncode == 0 and not self.timed_out
 
     @property
+    def answer(self) -> Any:
+        """The first message, or this ending if there was none."""
+        return self.messages[0] if self.messages else self
+
+    @property
     def ending(self) -> str:
         if self.timed_out:
             return f"was still running after {self.seconds:.0f} s"
@@ -56,6 +68,40 @@ class Finished:
             names = {number.value: number.name for number in signal.Signals}
             return f"was killed by {names.get(-self.returncode, f'signal {-self.returncode}')}"
         return f"exited with status {self.returncode}"
+
+
+class _Channel:
+    """Messages one way. They go through a file, as output does, so that a hung process never blocks the other end."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._read = 0
+
+    def send(self, message: object) -> None:
+        try:
+            data = pickle.dumps(message)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise UsageError(
+                f"What goes to or comes from a child process must be picklable, such as NumPy arrays: {headline(error)}"
+            ) from error
+        with os.fdopen(self.descriptor, "ab", closefd=False) as file:
+            file.write(_LENGTH.pack(len(data)) + data)
+
+    def arrived(self) -> Iterator[Any]:
+        """The messages that are whole, each once."""
+        while (start := self._read + _LENGTH.size) <= (size := os.fstat(self.descriptor).st_size):
+            (length,) = _LENGTH.unpack(os.pread(self.descriptor, _LENGTH.size, self._read))
+            if start + length > size:
+                return
+            self._read = start + length
+            with mmap.mmap(self.descriptor, size, access=mmap.ACCESS_READ) as content:
+                data = content[start : self._read]
+            yield pickle.loads(data)
+
+
+# In a child: the requests of its parent, and the way back.
+_from_parent: _Channel
+_to_parent: _Channel
 
 
 class Child:
@@ -67,9 +113,9 @@ class Child:
         self._started = time.monotonic()
         self.deadline = self._started + timeout
         # Append mode, because parent and child share each file's offset.
-        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._channel = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._channel_read = 0
+        self._files = [tempfile.TemporaryFile("a+b") for _ in range(3)]  # noqa: SIM115
+        self._output, *channels = (file.fileno() for file in self._files)
+        self._requests, self._answers = map(_Channel, channels)
         # A child never runs exit handlers, so its temporary files go in a folder that the parent removes.
         self._scratch = tempfile.mkdtemp(prefix="opmatrix-child-")
         self._popen: subprocess.Popen[bytes] | None = None
@@ -91,8 +137,17 @@ class Child:
             return self.stop()
         if time.monotonic() > self.deadline:
             return self.stop(timed_out=True)
-        self._read_messages()
+        self.messages.extend(self._answers.arrived())
         return None
+
+    def send(self, request: object) -> None:
+        self._requests.send(request)
+
+    def receive(self) -> Any:
+        """Take the next message, or wait for it. A Finished if the child ends, or passes its deadline, without one."""
+        while (finished := self.poll()) is None and not self.messages:
+            time.sleep(POLL_SECONDS)
+        return self.messages.pop(0) if self.messages else finished
 
     def wait(self, on_message: Callable[[Any], object] | None = None) -> Finished:
         seen = 0
@@ -105,7 +160,7 @@ class Child:
                     seen = len(self.messages)
                 if finished is not None:
                     return finished
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
 
     def stop(self, *, timed_out: bool = False) -> Finished:
         """End the child and all that it started. With `timed_out`, ask for its stack first."""
@@ -119,24 +174,16 @@ class Child:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(self.pid, signal.SIGKILL)
             code = self._popen.wait() if self._popen else os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-            self._read_messages()
+            self.messages.extend(self._answers.arrived())
             self._finished = Finished(code, timed_out, self._output_tail(), self.messages, seconds)
-            self._output.close()
-            self._channel.close()
+            for file in self._files:
+                file.close()
             shutil.rmtree(self._scratch, ignore_errors=True)
         return self._finished
 
-    def _read_messages(self) -> None:
-        descriptor = self._channel.fileno()
-        data = os.pread(descriptor, os.fstat(descriptor).st_size - self._channel_read, self._channel_read)
-        whole_lines = data[: data.rfind(b"\n") + 1]
-        self._channel_read += len(whole_lines)
-        self.messages.extend(json.loads(line) for line in whole_lines.splitlines())
-
     def _output_tail(self) -> str:
-        descriptor = self._output.fileno()
-        start = max(0, os.fstat(descriptor).st_size - OUTPUT_LIMIT)
-        return os.pread(descriptor, OUTPUT_LIMIT, start).decode(errors="replace")
+        start = max(0, os.fstat(self._output).st_size - OUTPUT_LIMIT)
+        return os.pread(self._output, OUTPUT_LIMIT, start).decode(errors="replace")
 
     def _execute(self, argv: Sequence[str | Path], env: Mapping[str, str] | None, cwd: Path | None) -> Child:
         self._popen = subprocess.Popen(
@@ -146,7 +193,7 @@ class Child:
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
-            pass_fds=[self._channel.fileno()],
+            pass_fds=[self._requests.descriptor, self._answers.descriptor],
             start_new_session=True,
         )
         self.pid = self._popen.pid
@@ -169,10 +216,11 @@ def spawn(
     env: Mapping[str, str] | None = None,
     python: str | Path = sys.executable,
 ) -> Child:
-    """Call a module-level function in a fresh interpreter. The arguments must be JSON values."""
+    """Call a module-level function in a fresh interpreter. The function and its arguments are its first request."""
     child = Child(timeout)
-    call = json.dumps([function.__module__, function.__name__, arguments, child._channel.fileno(), child._scratch])
-    return child._execute([python, "-c", _BOOTSTRAP, call], env, None)
+    child.send(functools.partial(function, *arguments))
+    ends = (child._requests.descriptor, child._answers.descriptor, child._scratch)
+    return child._execute([python, "-c", _BOOTSTRAP.format(__name__), *map(str, ends)], env, None)
 
 
 def fork(function: Callable[..., object], *arguments: object, timeout: float) -> Child:
@@ -189,10 +237,10 @@ def fork(function: Callable[..., object], *arguments: object, timeout: float) ->
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(child._output.fileno(), 1)
-        os.dup2(child._output.fileno(), 2)
+        os.dup2(child._output, 1)
+        os.dup2(child._output, 2)
         sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
-        _serve(lambda: function(*arguments), child._channel.fileno(), child._scratch)
+        _serve(lambda: function(*arguments), child._requests, child._answers, child._scratch)
     finally:
         os._exit(1)
 
@@ -213,10 +261,40 @@ def run_all(starters: Iterable[Callable[[], Child]], *, jobs: int | None = None)
                 del running[position]
                 yield position, finished
             if not ended:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
     finally:
         for child in running.values():
             child.stop()
+
+
+def dismiss(children: Sequence[Child], seconds: float) -> None:
+    """End their `requests`, and give them time to leave, so that they can stop their own children in good order."""
+    deadline = time.monotonic() + seconds
+    try:
+        for child in children:
+            if child._finished is None:
+                child.deadline = math.inf
+                child.send(None)
+        while time.monotonic() < deadline and not all(child.poll() for child in children):
+            time.sleep(POLL_SECONDS)
+    finally:
+        for child in children:
+            child.stop()
+
+
+def requests() -> Iterator[Any]:
+    """In a child: what the parent sends, until it is dismissed."""
+    while True:
+        for request in _from_parent.arrived():
+            if request is None:
+                return
+            yield request
+        time.sleep(POLL_SECONDS)
+
+
+def tell_parent(message: object) -> None:
+    """In a child, from where it cannot yield."""
+    _to_parent.send(message)
 
 
 def usable_cores() -> int:
@@ -224,11 +302,15 @@ def usable_cores() -> int:
 
 
 def _serve_spawned() -> NoReturn:
-    module, name, arguments, channel, scratch = json.loads(sys.argv.pop())
-    _serve(lambda: getattr(importlib.import_module(module), name)(*arguments), channel, scratch)
+    *descriptors, scratch = sys.argv[1:]
+    del sys.argv[1:]
+    from_parent, to_parent = (_Channel(int(number)) for number in descriptors)
+    _serve(lambda: next(requests())(), from_parent, to_parent, scratch)
 
 
-def _serve(work: Callable[[], object], channel: int, scratch: str) -> NoReturn:
+def _serve(work: Callable[[], object], from_parent: _Channel, to_parent: _Channel, scratch: str) -> NoReturn:
+    global _from_parent, _to_parent
+    _from_parent, _to_parent = from_parent, to_parent
     status = 1
     try:
         tempfile.tempdir = scratch
@@ -238,9 +320,8 @@ def _serve(work: Callable[[], object], channel: int, scratch: str) -> NoReturn:
         faulthandler.enable(2)
         faulthandler.register(signal.SIGUSR1, 2)
         outcome = work()
-        with os.fdopen(channel, "a", buffering=1, closefd=False) as messages:
-            for message in outcome if inspect.isgenerator(outcome) else [outcome]:
-                messages.write(json.dumps(message) + "\n")
+        for message in outcome if inspect.isgenerator(outcome) else [outcome]:
+            tell_parent(message)
         status = 0
     except BaseException:
         traceback.print_exc()

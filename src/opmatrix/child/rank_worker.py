@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-import base64
-import functools
 import importlib
 import importlib.util
 import os
-import pickle
 import re
 import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+from opmatrix.child import process
+from opmatrix.child.entry_points import attribute_of
 from opmatrix.errors import UsageError, headline
 
 LOOPBACK = "127.0.0.1"
-GOODBYE = ""
-_POLL_SECONDS = 0.002
 # Gloo gives up on a late rank after 30 s, and DeepEP after 100 s. No setting changes either.
 _TIRED_OF_WAITING = re.compile(r"/gloo/.*(TIMEOUT|Timed out)|DeepEP error: .*timeout")
 
-Reply = dict[str, Any]
+
+@dataclass(frozen=True)
+class Reply:
+    """A rank's value, which it may have returned `early`; or what it `raised`, and `when`."""
+
+    value: Any = None
+    early: bool = False
+    raised: str = ""
+    when: float = 0.0
 
 
 class LeftEarly(Exception):
@@ -59,19 +64,6 @@ def environment(rank: int, ranks: int, port: int, device: str) -> dict[str, str]
     return {**variables, "PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": interface}
 
 
-def encode(value: object) -> str:
-    try:
-        return base64.b64encode(pickle.dumps(value)).decode()
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise UsageError(
-            f"What goes to or comes from a rank must be picklable, such as NumPy arrays: {headline(error)}"
-        ) from error
-
-
-def decode(text: str) -> Any:
-    return pickle.loads(base64.b64decode(text))
-
-
 def reference_to(function: Callable[..., object]) -> list[str]:
     """How a fresh interpreter finds the function: its module, that module's file, and its name."""
     name = getattr(function, "__qualname__", "<unnamed>")
@@ -81,35 +73,34 @@ def reference_to(function: Callable[..., object]) -> list[str]:
     return [function.__module__, file, name]
 
 
-def serve_fresh(reference: list[str], path: list[str], variables: dict[str, str], requests: str) -> Iterator[Reply]:
+def serve_fresh(reference: list[str], path: list[str], variables: dict[str, str]) -> None:
     # Paddle reads its flags when it is imported.
     os.environ.update(variables)
     sys.path[:] = path
-    yield from serve(_find(*reference), variables, requests)
+    serve(_find(*reference), variables)
 
 
-def serve(function: Callable[..., object], variables: dict[str, str], requests: str) -> Iterator[Reply]:
+def serve(function: Callable[..., object], variables: dict[str, str]) -> None:
     os.environ.update(variables)
-    with Path(requests).open() as lines:
-        try:
-            group = _join()
-            yield {"ready": True}
-            while (request := _next_line(lines)) != GOODBYE:
-                try:
-                    yield {"returned": encode(function(group, *decode(request)))}
-                except LeftEarly as early:
-                    if gave_up_waiting(early.failure):
-                        raise
-                    yield {"returned": encode(early.value), "early": True}
-        # Not only Exception: pytest.fail, pytest.skip and sys.exit raise outside it.
-        except BaseException as error:
-            when = time.monotonic()
-            traceback.print_exc()
-            sys.stdout.flush()
-            yield {"raised": headline(error), "when": when}
-            # Leaving would break the other ranks' collectives, and their errors would bury this one.
-            while True:
-                time.sleep(60)
+    try:
+        group = _join()
+        process.tell_parent(Reply())
+        for arguments in process.requests():
+            try:
+                process.tell_parent(Reply(function(group, *arguments)))
+            except LeftEarly as early:
+                if gave_up_waiting(early.failure):
+                    raise
+                process.tell_parent(Reply(early.value, early=True))
+    # Not only Exception: pytest.fail, pytest.skip and sys.exit raise outside it.
+    except BaseException as error:
+        when = time.monotonic()
+        traceback.print_exc()
+        sys.stdout.flush()
+        process.tell_parent(Reply(raised=headline(error), when=when))
+        # Leaving would break the other ranks' collectives, and their errors would bury this one.
+        while True:
+            time.sleep(60)
 
 
 def gave_up_waiting(error: str) -> bool:
@@ -141,15 +132,7 @@ def _wait_for_store(port: int) -> None:
         with socket.socket() as caller:
             if caller.connect_ex((LOOPBACK, port)) == 0:
                 return
-        time.sleep(_POLL_SECONDS)
-
-
-def _next_line(lines: IO[str]) -> str:
-    line = lines.readline()
-    while not line.endswith("\n"):
-        time.sleep(_POLL_SECONDS)
-        line += lines.readline()
-    return line.rstrip()
+        time.sleep(process.POLL_SECONDS)
 
 
 def _find(module_name: str, file: str, name: str) -> Any:
@@ -163,4 +146,4 @@ def _find(module_name: str, file: str, name: str) -> Any:
         assert spec is not None and spec.loader is not None
         module = sys.modules[module_name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-    return functools.reduce(getattr, name.split("."), module)
+    return attribute_of(module, name)

@@ -10,17 +10,18 @@ import re
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from opmatrix.child import process, rank_worker
+from opmatrix.child import process, rank_worker, stacks
 from opmatrix.child.process import Child
 from opmatrix.child.rank_worker import LeftEarly, Reply, default_group, gave_up_waiting
 from opmatrix.errors import UsageError, choose, headline
 from opmatrix.text import plain
 
+# A rank whose innermost frame lies here waits to join, or for the next call.
+_RANKS_OWN_FILES = tuple(f"/{module.__name__.replace('.', '/')}.py" for module in (rank_worker, process))
 LAST_LINES = 40
 _SETTLE_SECONDS = 0.3
 _INNERMOST_FRAME = re.compile(r'most recent call first\):\n\s+File "([^"]+)"')
@@ -28,7 +29,6 @@ _INNERMOST_FRAME = re.compile(r'most recent call first\):\n\s+File "([^"]+)"')
 Value = TypeVar("Value")
 
 MOST_RANKS = 64
-_POLL_SECONDS = 0.002
 _STRAGGLER_SECONDS = 0.5
 _GOODBYE_SECONDS = 5
 
@@ -54,10 +54,10 @@ def first_failure(children: Sequence[Child]) -> RankError:
         if (finished := child.poll()) is not None:
             return RankError(rank, f"rank {rank} {finished.ending}", _last_output(rank, finished.output))
     errors = sorted(
-        (reply["when"], rank, reply["raised"])
+        (reply.when, rank, reply.raised)
         for rank, child in enumerate(children)
         for reply in child.messages
-        if "raised" in reply
+        if reply.raised
     )
     for _, rank, error in errors:
         if gave_up_waiting(error):
@@ -88,12 +88,12 @@ def stall(children: Sequence[Child], when: str) -> RankError:
 
 
 def _is_complete(reply: Reply) -> bool:
-    return "raised" not in reply and "early" not in reply
+    return not (reply.raised or reply.early)
 
 
 def _waits_for_others(output: str) -> bool:
     return any(
-        "/paddle/distributed/" in file or file.endswith("/ranks/worker.py") for file in _INNERMOST_FRAME.findall(output)
+        "/paddle/distributed/" in file or file.endswith(_RANKS_OWN_FILES) for file in _INNERMOST_FRAME.findall(output)
     )
 
 
@@ -102,21 +102,8 @@ def _name(ranks: Sequence[int]) -> str:
 
 
 def _last_output(rank: int, output: str) -> str:
-    lines = _without_launcher_frames(output.splitlines())[-LAST_LINES:]
+    lines = stacks.telling_lines(output)[-LAST_LINES:]
     return "\n".join([f"Last output of rank {rank}:", *(f"  {plain(line)}" for line in lines or ["(none)"])])
-
-
-def _without_launcher_frames(lines: list[str]) -> list[str]:
-    """A fork's stack goes on through all of its parent's callers, which would push out what the rank printed."""
-    kept = []
-    in_launcher = False
-    for line in lines:
-        in_launcher = line.startswith("  File ") and (
-            in_launcher or bool(re.search(r"worker\.py.* \d+ in serve$", line))
-        )
-        if not in_launcher and not line.startswith("Extension modules:"):
-            kept.append(line)
-    return kept
 
 
 # Once a rank has left a call halfway, the ranks are out of step for good.
@@ -230,34 +217,28 @@ class Ranks(Generic[Value]):
 
     def __exit__(self, exception: object, *details: object) -> None:
         try:
-            if exception is None and self._children:
-                self._dismiss()
+            if exception is None:
+                # Idle ranks leave by themselves, so that a tool such as coverage can save what it measured in them.
+                process.dismiss(self._children, _GOODBYE_SECONDS)
         finally:
             self._kill()
 
     def call(self, *arguments: object) -> list[Value]:
-        request = rank_worker.encode(arguments)
         if not self._children and self._reference is None:
             _prepare_to_fork()
         deadline = time.monotonic() + self._timeout
         try:
             if not self._children:
                 self._start(deadline)
-            print(request, file=self._requests, flush=True)
+            for child in self._children:
+                child.send(arguments)
             replies = self._replies(deadline)
         except BaseException:
             self._kill()
             raise
         if not all(replies):
             self._kill()
-        return [rank_worker.decode(reply["returned"]) if reply else None for reply in replies]  # type: ignore[misc]
-
-    def _dismiss(self) -> None:
-        """Let idle ranks leave by themselves, so that a tool such as coverage can save what it measured in them."""
-        print(rank_worker.GOODBYE, file=self._requests, flush=True)
-        deadline = time.monotonic() + _GOODBYE_SECONDS
-        while not all(child.poll() for child in self._children) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        return [reply.value if reply else None for reply in replies]  # type: ignore[misc]
 
     def _kill(self) -> None:
         self._resources.close()
@@ -265,34 +246,31 @@ class Ranks(Generic[Value]):
 
     def _start(self, deadline: float) -> None:
         port = _reserve_port(self._resources)
-        # The ranks follow this file. Once they have opened it, it needs no name, and so cannot be left behind.
-        with tempfile.NamedTemporaryFile(prefix="opmatrix-ranks-") as named:
-            self._requests = self._resources.enter_context(os.fdopen(os.dup(named.fileno()), "w"))
-            for rank in range(self.count):
-                child = self._start_rank(rank_worker.environment(rank, self.count, port, self._device), named.name)
-                self._children.append(self._resources.enter_context(child))
-            self._replies(deadline)
+        for rank in range(self.count):
+            child = self._start_rank(rank_worker.environment(rank, self.count, port, self._device))
+            self._children.append(self._resources.enter_context(child))
+        self._replies(deadline)
 
-    def _start_rank(self, variables: dict[str, str], requests: str) -> process.Child:
+    def _start_rank(self, variables: dict[str, str]) -> process.Child:
         if self._reference is None:
-            return process.fork(rank_worker.serve, self._function, variables, requests, timeout=math.inf)
-        return process.spawn(rank_worker.serve_fresh, self._reference, sys.path, variables, requests, timeout=math.inf)
+            return process.fork(rank_worker.serve, self._function, variables, timeout=math.inf)
+        return process.spawn(rank_worker.serve_fresh, self._reference, sys.path, variables, timeout=math.inf)
 
-    def _replies(self, deadline: float) -> list[dict[str, Any]]:
-        """One from each rank, or an empty one from a rank that was left waiting."""
+    def _replies(self, deadline: float) -> list[Reply | None]:
+        """One from each rank, or None from a rank that was left waiting."""
         children = self._children
         give_up = math.inf
         while True:
             ended = [child.poll() for child in children]
-            if any(ended) or any("raised" in reply for child in children for reply in child.messages):
+            if any(ended) or any(reply.raised for child in children for reply in child.messages):
                 raise first_failure(children)
-            if any("early" in reply for child in children for reply in child.messages):
+            if any(reply.early for child in children for reply in child.messages):
                 give_up = min(give_up, deadline, time.monotonic() + _STRAGGLER_SECONDS)
             if all(child.messages for child in children) or time.monotonic() > give_up:
-                return [child.messages.pop() if child.messages else {} for child in children]
+                return [child.messages.pop() if child.messages else None for child in children]
             if time.monotonic() > deadline:
                 raise stall(children, f"after {self._timeout:g} s")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(process.POLL_SECONDS)
 
 
 def _prepare_to_fork() -> None:

@@ -6,13 +6,12 @@ import argparse
 from dataclasses import replace
 
 from opmatrix.checks.display import Progress, print_summary
-from opmatrix.checks.driver import run_operators
+from opmatrix.checks.driver import Driver, Plan
 from opmatrix.checks.suites import SUITES, select, suite_for
 from opmatrix.checks.target import DEFAULT_TIMEOUTS, Settings, Target
 from opmatrix.commands.options import seconds
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import PROVIDERS
-from opmatrix.matrix import machine as host
 from opmatrix.matrix.cells import DEFAULT_HOST, HOSTS
 from opmatrix.report import terminal
 from opmatrix.report.model import Record
@@ -72,21 +71,12 @@ def run(arguments: argparse.Namespace) -> Record:
 
     timeout = arguments.timeout or DEFAULT_TIMEOUTS[arguments.profile]
     settings = Settings.under_deadline(arguments.profile, arguments.seed, timeout)
-    plan = {replace(target, operator=operator): checks for operator, checks in chosen.items()}
-    out = terminal.console()
-    with Progress(out, min(_WIDEST_NAME, max(map(len, names)))) as progress:
-        record = run_operators(plan, settings, timeout, progress, required)
+    checks = {replace(target, operator=operator): own for operator, own in chosen.items()}
+    plan, out = Plan("check", checks, settings, required, target_timeout=timeout), terminal.console()
+    with Progress(out, min(_WIDEST_NAME, max(map(len, names)))) as progress, Driver(plan) as driver:
+        record = driver.run_all(progress)
     print_summary(out, record)
-    record.context["hardware"].update(toolkit(target))
     return record
-
-
-def toolkit(target: Target) -> dict[str, str]:
-    """Kernels are compiled at run time, so the driver and nvcc are part of what was checked."""
-    if target.on_cpu:
-        return {}
-    machine = host.survey().as_context()
-    return {"driver": machine["driver"], "nvcc": machine["nvcc"]}
 
 
 def _target(arguments: argparse.Namespace) -> Target:

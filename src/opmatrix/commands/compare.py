@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> Record:
     out = terminal.console()
     _print_context(out, record.context["differences"])
     _print_changes(out, record)
-    out.print(_verdict(record), style=terminal.STYLES["passed" if record.ok else "failed"])
+    terminal.print_verdict(out, record, _facts(record))
     return record
 
 
@@ -74,10 +74,9 @@ def _print_section(out: Console, title: str, lines: list[str], style: str) -> No
         out.print("\n".join(f"  {one_line(line)}" for line in lines[:_MOST_LISTED] + more), end="\n\n")
 
 
-def _verdict(record: Record) -> str:
+def _facts(record: Record) -> str:
     counts = Counter(result.data["change"] for result in record.results)
     tally = ", ".join(f"{change}: {counts[change]}" for change in CHANGES if counts[change]) or "no results"
-    fakes = ", on fakes" if any(result.backend == "fake" for result in record.results) else ""
-    if record.ok:
-        return f"OK, nothing newly fails or is left out ({tally}{fakes})"
-    return f"FAILED, {'the new run is worse' if record.count('failed') else 'nothing ran in either'} ({tally}{fakes})"
+    if record.nothing_ran:
+        return tally
+    return f"{'nothing newly fails or is left out' if record.ok else 'the new run is worse'} ({tally})"

@@ -1,15 +1,23 @@
-"""The options of `nox -s gpu`."""
+"""`nox -s gpu`, which runs as `python -m opmatrix.qualify`."""
 
 from __future__ import annotations
 
 import argparse
 import re
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from opmatrix.commands.options import add_record_options, seconds
+from opmatrix.commands.options import add_record_options, seconds, write_record
 from opmatrix.doctor.examination import DEFAULT_TIMEOUT
+from opmatrix.errors import UsageError
 from opmatrix.matrix.cells import REAL_CELLS
+from opmatrix.matrix.install.environments import InstallFailed
 from opmatrix.matrix.machine import Release
+from opmatrix.qualify import steps
+from opmatrix.qualify.plan import Plan
+from opmatrix.report.redaction import safe
+from opmatrix.report.terminal import console
 
 
 def parser() -> argparse.ArgumentParser:
@@ -52,3 +60,19 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"give a whole number, 0 or more, not {text!r}")
     return int(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 all well; 1 a failure, or nothing ran; 2 a wrong call."""
+    arguments = parser().parse_args(argv)
+    try:
+        plan = Plan.made_from(arguments)
+        record = (steps.dry_run if arguments.dry_run else steps.run)(plan, console())
+        write_record(record, arguments)
+    except (UsageError, InstallFailed) as error:
+        print(f"{steps.COMMAND}: error: {safe(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print(f"{steps.COMMAND}: interrupted", file=sys.stderr)
+        return 130
+    return 0 if record.ok or arguments.dry_run else 1

@@ -15,7 +15,7 @@ from opmatrix.probe.display import Report
 from opmatrix.probe.review import Baseline, Review
 from opmatrix.probe.target import DEFAULT_TIMEOUT, is_folder
 from opmatrix.report.model import Record, Result
-from opmatrix.report.terminal import STYLES, console
+from opmatrix.report.terminal import console, print_verdict
 from opmatrix.text import plain
 
 
@@ -60,8 +60,9 @@ def run(arguments: argparse.Namespace) -> Record:
     try:
         plans = project.plans(spec, config, flags)
     except project.NothingFound as nothing:
-        console().print(plain(f"FAILED: {nothing}"), style=STYLES["failed"])
-        return Record("probe", [Result("targets", "not run", "fake", str(nothing))], {"opmatrix": __version__})
+        record = Record("probe", [Result("targets", "not run", "fake", str(nothing))], {"opmatrix": __version__})
+        print_verdict(console(), record, plain(nothing))
+        return record
 
     done = list(project.with_unreached_imports(list(zip(plans, project.run(plans), strict=True))))
     # A narrowed run cannot tell whether an accepted finding is still there, nor can a target that did not run.

@@ -9,11 +9,12 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import opmatrix
-from opmatrix.doctor.evidence import links_of, own_root
+from opmatrix.child.imports import Import, watch_loads
+from opmatrix.doctor.evidence import Failure, links_of, own_root
 from opmatrix.doctor.layout import LIBRARIES, ROOTS
 from opmatrix.errors import headline
 from opmatrix.loader import hardware, proxy
@@ -30,10 +31,40 @@ _ESSENTIAL = {
     "_extensions.ops",
 }
 
-Message = dict[str, Any]
 Swallowed = dict[str, BaseException]
 # Some libraries say what is missing through sys.exit().
 _FAILURES = (Exception, SystemExit)
+
+
+@dataclass(frozen=True)
+class PaddleBuild:
+    version: str
+    cuda: str | None
+    architectures: list[int]
+    capability: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """To one step of an attempt. `status` is one of the loader's, or "not tried"."""
+
+    status: str
+    failure: Failure | None = None
+    reason: str = ""
+    effects: list[str] = field(default_factory=list)
+    # Of a provider that loaded.
+    file: str = ""
+    fake: bool = False
+    # Of Paddle, as far as it came.
+    build: PaddleBuild | None = None
+    # Of the loader. What it passed over is by operator and provider.
+    winners: dict[str, str | None] = field(default_factory=dict)
+    attention_version: int | None = None
+    passed_over: dict[tuple[str, str], Failure] = field(default_factory=dict)
+
+
+# It yields one answer for each step that it survives.
+Attempt = Callable[[Swallowed], Iterator[Answer]]
 
 
 def unvendored(module: str) -> str:
@@ -41,35 +72,28 @@ def unvendored(module: str) -> str:
     return next((module.removeprefix(f"{root}.") for root in ROOTS if module.startswith(f"{root}.")), module)
 
 
-@contextlib.contextmanager
-def failed_imports() -> Iterator[dict[str, BaseException]]:
-    """The first error of each provider module, even if it is caught.
+def failed_imports() -> Swallowed:
+    """From now on, the first error of each provider module, even if it is caught.
 
     The old PaddleFleet, flash_mask and FastDeploy all catch a failed import and fail later for another reason.
     """
-    errors: dict[str, BaseException] = {}
-    # Both `import` and importlib.import_module go through this function; nothing public sees the two.
-    machinery: Any = importlib._bootstrap
-    find_and_load = machinery._find_and_load
+    errors: Swallowed = {}
 
-    def watch(name: str, *arguments: object) -> object:
+    def watch(request: Import, load: Callable[[], Any]) -> Any:
         try:
-            module = find_and_load(name, *arguments)
+            module = load()
         except Exception as error:
-            absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
-            if not absent and unvendored(name) in _ESSENTIAL:
-                errors.setdefault(name, error)
+            absent = isinstance(error, ModuleNotFoundError) and f"{request.module}.".startswith(f"{error.name}.")
+            if not absent and unvendored(request.module) in _ESSENTIAL:
+                errors.setdefault(request.module, error)
             raise
-        if name == "paddle":
+        if request.module == "paddle":
             _take_back_signals()
         return module
 
     _take_back_signals()
-    machinery._find_and_load = watch
-    try:
-        yield errors
-    finally:
-        machinery._find_and_load = find_and_load
+    watch_loads(watch)
+    return errors
 
 
 def _take_back_signals() -> None:
@@ -78,16 +102,6 @@ def _take_back_signals() -> None:
         disable_handlers()
         faulthandler.disable()
         faulthandler.enable(2)
-
-
-def proxy_state() -> str:
-    """Whether `import torch` gives Paddle's proxy: "off", "on for every module" or "on for" some names."""
-    finder = next((entry for entry in sys.meta_path if type(entry).__name__ == "TorchProxyMetaFinder"), None)
-    if getattr(finder, "_globally_enabled", False) or type(sys.modules.get("torch")).__name__ == "ProxyModule":
-        return "on for every module"
-    if finder is None:
-        return "off"
-    return "on for " + (", ".join(sorted(getattr(finder, "_local_enabled_scope", ()))) or "no module")
 
 
 @dataclass(frozen=True)
@@ -100,7 +114,7 @@ class ProcessState:
 
     @classmethod
     def now(cls) -> ProcessState:
-        return cls(list(logging.root.handlers), logging.root.level, dict(os.environ), list(sys.path), proxy_state())
+        return cls(list(logging.root.handlers), logging.root.level, dict(os.environ), list(sys.path), proxy.state())
 
     def changes(self) -> list[str]:
         """What has changed since, in words. Of variables only the names, since values may be secret."""
@@ -125,12 +139,12 @@ class ProcessState:
         return changes
 
 
-def run(trial: str, arguments: list[Any], path: list[str], host: str | None) -> Iterator[Message]:
+def run(attempt: Attempt, path: list[str], host: str | None) -> Iterator[Answer]:
     """The child's entry. It sees the parent's sys.path; `host` simulates a machine over installed fakes."""
     sys.path[:] = path
     logging.getLogger("opmatrix").disabled = True
-    with simulated(host), failed_imports() as swallowed:
-        yield from _TRIALS[trial](swallowed, *arguments)
+    with simulated(host):
+        yield from attempt(failed_imports())
 
 
 def simulated(host: str | None) -> contextlib.AbstractContextManager[object]:
@@ -141,35 +155,34 @@ def simulated(host: str | None) -> contextlib.AbstractContextManager[object]:
     return installed(host)
 
 
-def _paddle(swallowed: Swallowed) -> Iterator[Message]:
-    facts: Message = {}
-    before = ProcessState.now()
+def try_paddle(swallowed: Swallowed) -> Iterator[Answer]:
+    before, build = ProcessState.now(), None
     try:
         paddle = importlib.import_module("paddle")
         cuda = str(paddle.version.cuda()) if paddle.is_compiled_with_cuda() else None
-        facts.update(version=paddle.__version__, cuda=cuda, architectures=list(paddle.version.cuda_archs()))
-        facts["capability"] = hardware.query_capability()
+        build = PaddleBuild(str(paddle.__version__), cuda, list(paddle.version.cuda_archs()))
+        build = replace(build, capability=hardware.query_capability())
     except _FAILURES as error:
-        yield {**facts, **_broken(error, swallowed)}
+        yield replace(_broken(error, swallowed), build=build)
         return
-    yield {**facts, "status": "loaded", "effects": before.changes()}
+    yield Answer("loaded", effects=before.changes(), build=build)
     for operator in OPERATORS:
-        yield _attempt(operator, "paddle", swallowed)
+        yield _resolved(operator, "paddle", swallowed)
 
 
-def _provider(swallowed: Swallowed, provider: str, operators: list[str]) -> Iterator[Message]:
-    # Paddle's own side effects and failures belong to its own trial.
+def try_provider(provider: str, operators: list[str], swallowed: Swallowed) -> Iterator[Answer]:
+    # Paddle's own side effects and failures belong to its own attempt.
     with contextlib.suppress(*_FAILURES):
         importlib.import_module("paddle")
     for operator in operators:
         before = ProcessState.now()
-        outcome = (
-            _standalone(operator, swallowed) if provider == "standalone" else _attempt(operator, provider, swallowed)
+        answer = (
+            _standalone(operator, swallowed) if provider == "standalone" else _resolved(operator, provider, swallowed)
         )
-        yield {**outcome, "effects": before.changes()}
+        yield replace(answer, effects=before.changes())
 
 
-def _loader(swallowed: Swallowed) -> Iterator[Message]:
+def try_loader(swallowed: Swallowed) -> Iterator[Answer]:
     """Every operator in its own order and in one process, as an application would load them."""
     try:
         found = {operator: opmatrix.resolve(operator) for operator in LOADABLE}
@@ -178,29 +191,29 @@ def _loader(swallowed: Swallowed) -> Iterator[Message]:
         yield _broken(error, swallowed)
         return
     passed_over = {
-        f"{operator}/{attempt.provider}": _broken(attempt.error, swallowed)
+        (operator, attempt.provider): _failure(attempt.error, swallowed)
         for operator, resolution in found.items()
         for attempt in resolution.attempts
         if attempt.error and attempt.status == "broken"
     }
     winners = {operator: resolution.provider for operator, resolution in found.items()}
-    yield {"status": "loaded", "winners": winners, "attention_version": version, "passed_over": passed_over}
+    yield Answer("loaded", winners=winners, attention_version=version, passed_over=passed_over)
 
 
-def _modules(swallowed: Swallowed, names: list[str]) -> Iterator[Message]:
+def try_modules(names: list[str], swallowed: Swallowed) -> Iterator[Answer]:
     """The user's own modules, in the order given, with nothing imported before them."""
     before = ProcessState.now()
     try:
         for name in names:
             importlib.import_module(name)
     except _FAILURES as error:
-        yield {**_broken(error, swallowed), "effects": before.changes()}
+        yield replace(_broken(error, swallowed), effects=before.changes())
     else:
         caught = [f"catches a failed import of {name}: {own_root(error).headline}" for name, error in swallowed.items()]
-        yield {"status": "loaded", "effects": [*before.changes(), *caught]}
+        yield Answer("loaded", effects=[*before.changes(), *caught])
 
 
-def _attempt(operator: str, provider: str, swallowed: Swallowed) -> Message:
+def _resolved(operator: str, provider: str, swallowed: Swallowed) -> Answer:
     try:
         found = opmatrix.resolve(operator, order=[provider])
     except SystemExit as ending:
@@ -209,44 +222,36 @@ def _attempt(operator: str, provider: str, swallowed: Swallowed) -> Message:
     if attempt.error is not None:
         if attempt.status == "broken":
             return _broken(attempt.error, swallowed)
-        return {"status": attempt.status, "reason": headline(attempt.error).partition(": ")[2]}
+        return Answer(attempt.status, reason=headline(attempt.error).partition(": ")[2])
     # PaddleFleet turns a failure of its custom ops into a warning without the cause.
     if operator == ROOT and hardware.capability():
         for name, error in swallowed.items():
             if name.endswith("._extensions.ops"):
                 return _broken(error, swallowed)
     file = getattr(found.value, "__globals__", {}).get("__file__") or getattr(found.value, "__file__", None)
-    return {"status": "loaded", "file": file, "fake": is_fake(found.value)}
+    return Answer("loaded", file=str(file), fake=is_fake(found.value))
 
 
-def _standalone(name: str, swallowed: Swallowed) -> Message:
+def _standalone(name: str, swallowed: Swallowed) -> Answer:
     """The loader leaves a library alone on the wrong GPU, or with none. Here it is imported all the same."""
-    operator = OPERATORS[name]
+    operator, reason = OPERATORS[name], "the loader needs Paddle"
     if has_paddle := is_installed("paddle"):
-        outcome = _attempt(name, "standalone", swallowed)
-        if outcome["status"] != "unsupported":
-            return outcome
+        answer = _resolved(name, "standalone", swallowed)
+        if answer.status != "unsupported":
+            return answer
+        reason = answer.reason
     try:
         with proxy.enabled(operator.proxy_scope) if has_paddle else contextlib.nullcontext():
             module = importlib.import_module(operator.library + operator.submodule)
     except _FAILURES as error:
         return _broken(error, swallowed)
-    reason = outcome["reason"] if has_paddle else "the loader needs Paddle"
-    return {"status": "unsupported", "reason": f"it imports, but {reason}", "fake": is_fake(module)}
+    return Answer("unsupported", reason=f"it imports, but {reason}", fake=is_fake(module))
 
 
-def _broken(error: BaseException, swallowed: Swallowed) -> Message:
-    failure = {
-        "links": [asdict(link) for link in links_of(error)],
-        "swallowed": {name: asdict(own_root(earlier)) for name, earlier in swallowed.items()},
-        "proxy": proxy_state(),
-    }
-    return {"status": "broken", "failure": failure}
+def _broken(error: BaseException, swallowed: Swallowed) -> Answer:
+    return Answer("broken", _failure(error, swallowed))
 
 
-_TRIALS: dict[str, Callable[..., Iterator[Message]]] = {
-    "paddle": _paddle,
-    "provider": _provider,
-    "loader": _loader,
-    "modules": _modules,
-}
+def _failure(error: BaseException, swallowed: Swallowed) -> Failure:
+    roots = {name: own_root(earlier) for name, earlier in swallowed.items()}
+    return Failure(links_of(error), swallowed=roots, proxy=proxy.state())

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import builtins
 import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any
 
+from opmatrix.child import stacks
 from opmatrix.child.process import Finished
-from opmatrix.errors import chain
+from opmatrix.errors import chain, members, rewords
 from opmatrix.report.redaction import redact, safe
 from opmatrix.text import one_line, plain
 
@@ -19,12 +18,6 @@ _FRAMES_KEPT = 8
 _LINES_KEPT = 20
 _MESSAGE_LIMIT = 3000
 _MEMBERS_KEPT = 10
-_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
-# The import machinery, the doctor's own frames and Python's list of native modules explain nothing.
-_NOISE = re.compile(
-    r"<frozen importlib|importlib/__init__\.py|/paddle/compat/proxy\.py|<string>|^Extension modules:"
-    r"|/opmatrix/(?:doctor/|loader/|child/)"
-)
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
 # A process lives on after a warning, so that is not why it ended. The second form is glog's.
 _WARNING = re.compile(r"^(?:.*(?:\bWARN(?:ING)?\b|[Ww]arning:)|W\d{4} ).*$", re.MULTILINE)
@@ -98,11 +91,9 @@ def links_of(error: BaseException, above: Sequence[BaseException] = ()) -> list[
     errors = chain(error, stop_at=above)
     links = [_link(link) for link in errors]
     for position, later in enumerate(errors[:-1], start=1):
-        # A handler that raises only puts the error in other words, with or without `from`.
-        rewords = later.__cause__ is not None or _raised_in_handler(later, errors[position])
-        links[position] = replace(links[position], given_up=not rewords)
-    members = errors[-1].exceptions[:_MEMBERS_KEPT] if errors and isinstance(errors[-1], _GROUP) else ()
-    attempts = filter(None, (links_of(member, [*above, *errors]) for member in reversed(members)))
+        links[position] = replace(links[position], given_up=not rewords(later, errors[position]))
+    grouped = members(errors[-1])[:_MEMBERS_KEPT] if errors else []
+    attempts = filter(None, (links_of(member, [*above, *errors]) for member in reversed(grouped)))
     for position, (first, *behind) in enumerate(attempts):
         links += [replace(first, given_up=position > 0), *behind]
     return links
@@ -111,12 +102,6 @@ def links_of(error: BaseException, above: Sequence[BaseException] = ()) -> list[
 def own_root(error: BaseException) -> Link:
     """Its root cause, short of any earlier error in whose handler the import was tried."""
     return list(takewhile(lambda link: not link.given_up, links_of(error)))[-1]
-
-
-def failure_from_message(message: dict[str, Any]) -> Failure:
-    links = [Link(**link) for link in message["links"]]
-    swallowed = {module: Link(**link) for module, link in message["swallowed"].items()}
-    return Failure(links, swallowed=swallowed, proxy=message["proxy"])
 
 
 def failure_from_ending(finished: Finished) -> Failure:
@@ -130,14 +115,7 @@ def failure_from_ending(finished: Finished) -> Failure:
 
 
 def _telling_lines(text: str) -> list[str]:
-    return [plain(line, 500) for line in text.splitlines() if line.strip() and not _NOISE.search(line)]
-
-
-def _raised_in_handler(error: BaseException, caught: BaseException) -> bool:
-    steps = list(traceback.walk_tb(error.__traceback__))
-    if not steps or caught.__traceback__ is None or steps[-1][0] is not caught.__traceback__.tb_frame:
-        return False
-    return bool(re.search(r"\braise\b", traceback.extract_tb(error.__traceback__)[-1].line or "raise"))
+    return [plain(line, 500) for line in stacks.telling_lines(text)]
 
 
 def _link(error: BaseException) -> Link:
@@ -148,7 +126,7 @@ def _link(error: BaseException) -> Link:
     frames = [
         safe(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line or ''}".rstrip(": "), 500)
         for frame in traceback.extract_tb(error.__traceback__)
-        if not _NOISE.search(frame.filename)
+        if not stacks.is_noise(frame.filename)
     ]
     module = str(error.name or "") if isinstance(error, ImportError) else ""
     return Link(type(error).__name__, safe(message, _MESSAGE_LIMIT), module, frames[-_FRAMES_KEPT:])

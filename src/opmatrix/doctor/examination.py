@@ -10,7 +10,8 @@ from typing import Any
 
 from opmatrix.child import process
 from opmatrix.doctor import imports, inventory
-from opmatrix.doctor.imports import Launcher, Outcome, try_everything
+from opmatrix.doctor.attempts import Answer
+from opmatrix.doctor.imports import Launcher, try_everything
 from opmatrix.doctor.inventory import inspect_wheels
 from opmatrix.doctor.layout import Layout
 from opmatrix.doctor.packages import OURS, by_name, installed
@@ -40,10 +41,10 @@ def examine(
     machine = simulated_machine(host) if host else survey(min(timeout, TOOL_SECONDS))
     every_copy = installed()
     situation = Situation(machine, by_name(every_copy), Layout.importable(), capability=machine.capability)
-    outcomes = try_everything(situation.layout, modules, timeout=timeout, host=host, launch=launch)
-    situation = _with_paddle(situation, outcomes.get("paddle"))
-    results = [*inventory.inspect(situation, every_copy), *imports.interpret(outcomes, situation)]
-    context = _context(situation, paddle=imports.describe_paddle(outcomes.get("paddle")))
+    answers = try_everything(situation.layout, modules, timeout=timeout, host=host, launch=launch)
+    situation = _with_paddle(situation, answers.get("paddle"))
+    results = [*inventory.inspect(situation, every_copy), *imports.interpret(answers, situation)]
+    context = _context(situation, paddle=imports.describe_paddle(answers.get("paddle")))
     if any(result.backend == "fake" for result in results):
         context["fakes"] = "FAKE packages made by opmatrix are installed. They say nothing about real kernels."
     return redact_record(Record("doctor", results, context))
@@ -62,14 +63,13 @@ def simulated_machine(host: str) -> Machine:
     return Machine(gpus, "the simulated host has none", nvcc=(12, 9), nvcc_note="simulated")
 
 
-def _with_paddle(situation: Situation, paddle: Outcome | None) -> Situation:
-    facts = paddle.facts if paddle else {}
-    cuda = re.match(r"(\d+)\.(\d+)", facts.get("cuda") or "")
-    major, minor = facts.get("capability") or situation.capability or (0, 0)
+def _with_paddle(situation: Situation, paddle: Answer | None) -> Situation:
+    build = paddle.build if paddle else None
+    cuda = re.match(r"(\d+)\.(\d+)", build.cuda) if build and build.cuda else None
     return replace(
         situation,
         paddle_cuda=(int(cuda[1]), int(cuda[2])) if cuda else None,
-        capability=(major, minor) if major else None,
+        capability=(build.capability if build else None) or situation.capability,
     )
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from opmatrix.child import process
 from opmatrix.doctor import attempts
-from opmatrix.doctor.attempts import unvendored
+from opmatrix.doctor.attempts import Answer, unvendored
 from opmatrix.doctor.diagnosis import UNKNOWN, blame, diagnose
-from opmatrix.doctor.evidence import Failure, Link, failure_from_ending, failure_from_message
+from opmatrix.doctor.evidence import Failure, Link, failure_from_ending
 from opmatrix.doctor.layout import PROVIDER_PACKAGES, Layout
 from opmatrix.doctor.packages import OPERATOR_PACKAGES
 from opmatrix.doctor.situation import Diagnosis, Situation
@@ -22,101 +22,72 @@ from opmatrix.matrix.machine import dotted
 from opmatrix.report.model import Backend, Result
 
 Launcher = Callable[..., process.Child]
+_ABSENT = Answer("absent", reason="not installed")
 _FLEET_PACKAGES = {"old": "paddlefleet", "new": "paddlefleet-ops"}
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`status` is one of the loader's, or "not tried". `facts` is the rest of the child's message."""
-
-    status: str
-    failure: Failure | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def from_message(cls, message: dict[str, Any]) -> Outcome:
-        facts = dict(message)
-        status, failure = facts.pop("status"), facts.pop("failure", None)
-        return cls(status, failure and failure_from_message(failure), facts)
-
-
-@dataclass(frozen=True)
-class _Trial:
-    name: str
-    arguments: list[Any]
-    steps: list[str]
 
 
 def try_everything(
     layout: Layout, modules: Sequence[list[str]], *, timeout: float, host: str | None, launch: Launcher
-) -> dict[str, Outcome]:
+) -> dict[str, Answer]:
     """By step: "paddle", "OPERATOR/PROVIDER", "loader" and "import/MODULES". What is not installed has none."""
-    planned = _plan(layout, modules)
-    starters = [
-        partial(launch, attempts.run, trial.name, trial.arguments, list(map(str, sys.path)), host, timeout=timeout)
-        for trial in planned
-    ]
-    endings = dict(process.run_all(starters))
-    outcomes: dict[str, Outcome] = {}
-    for position, trial in enumerate(planned):
-        outcomes.update(_outcomes(trial.steps, endings[position]))
-    return outcomes
+    planned, path = list(_plan(layout, modules)), list(map(str, sys.path))
+    starters = (partial(launch, attempts.run, attempt, path, host, timeout=timeout) for attempt, _ in planned)
+    answers: dict[str, Answer] = {}
+    for position, finished in sorted(process.run_all(starters)):
+        answers.update(_answers(planned[position][1], finished))
+    return answers
 
 
-def _plan(layout: Layout, modules: Sequence[list[str]]) -> list[_Trial]:
-    planned = []
+def _plan(layout: Layout, modules: Sequence[list[str]]) -> Iterator[tuple[attempts.Attempt, list[str]]]:
+    """One child's attempt, with its steps."""
     if is_installed("paddle"):
-        planned.append(_Trial("paddle", [], ["paddle", *(f"{name}/paddle" for name in OPERATORS)]))
+        yield attempts.try_paddle, ["paddle", *(f"{name}/paddle" for name in OPERATORS)]
     # PaddleFleet imports all its libraries at once, so one child serves for each API.
     served = [(api, [ROOT, *OPERATORS]) for api in layout.roots]
     served += [("standalone", [name]) for name, entry in OPERATORS.items() if entry.library in layout.standalone]
-    planned += [_Trial("provider", [source, names], [f"{name}/{source}" for name in names]) for source, names in served]
-    planned.append(_Trial("loader", [], ["loader"]))
-    return planned + [_Trial("modules", [names], [f"import/{','.join(names)}"]) for names in modules]
+    for provider, names in served:
+        yield partial(attempts.try_provider, provider, names), [f"{name}/{provider}" for name in names]
+    yield attempts.try_loader, ["loader"]
+    for names in modules:
+        yield partial(attempts.try_modules, names), [f"import/{','.join(names)}"]
 
 
-def _outcomes(steps: list[str], finished: process.Finished) -> dict[str, Outcome]:
-    outcomes = dict(zip(steps, map(Outcome.from_message, finished.messages), strict=False))
-    unanswered = steps[len(outcomes) :]
-    # Paddle's trial stops by itself once it has reported that Paddle is broken.
-    gave_up = finished.ok and steps[0] == "paddle" and bool(outcomes)
+def _answers(steps: list[str], finished: process.Finished) -> dict[str, Answer]:
+    answers: dict[str, Answer] = dict(zip(steps, finished.messages, strict=False))
+    unanswered = steps[len(answers) :]
+    # Paddle's attempt stops by itself once it has reported that Paddle is broken.
+    gave_up = finished.ok and steps[0] == "paddle" and bool(answers)
     if unanswered and not gave_up:
-        outcomes[unanswered.pop(0)] = Outcome("broken", failure_from_ending(finished))
-    reason = f"{next(reversed(outcomes))} failed first"
-    return outcomes | {step: Outcome("not tried", facts={"reason": reason}) for step in unanswered}
+        answers[unanswered.pop(0)] = Answer("broken", failure_from_ending(finished))
+    return answers | dict.fromkeys(unanswered, Answer("not tried", reason=f"{next(reversed(answers))} failed first"))
 
 
-_ABSENT = Outcome("absent", facts={"reason": "not installed"})
-
-
-def interpret(outcomes: dict[str, Outcome], situation: Situation) -> list[Result]:
-    results = [_paddle(outcomes.get("paddle"), situation)]
+def interpret(answers: dict[str, Answer], situation: Situation) -> list[Result]:
+    results = [_paddle(answers.get("paddle"), situation)]
     for operator in LOADABLE:
         for provider in FLEET_ROOTS if operator == ROOT else PROVIDERS:
-            results.append(_provider(operator, provider, outcomes.get(f"{operator}/{provider}", _ABSENT), situation))
-    results.append(_loader(outcomes, situation))
+            results.append(_provider(operator, provider, answers.get(f"{operator}/{provider}", _ABSENT), situation))
+    results.append(_loader(answers, situation))
     return results + [
-        _module(name, outcome, situation) for name, outcome in outcomes.items() if name.startswith("import/")
+        _module(name, answer, situation) for name, answer in answers.items() if name.startswith("import/")
     ]
 
 
-def describe_paddle(outcome: Outcome | None) -> str:
-    if outcome is None:
+def describe_paddle(answer: Answer | None) -> str:
+    if answer is None:
         return "not installed"
-    facts = outcome.facts
-    if "version" not in facts:
+    if (build := answer.build) is None:
         return "installed, but it does not import"
-    architectures = ", ".join(f"sm{number}" for number in facts["architectures"])
-    build = f"for CUDA {facts['cuda']} ({architectures})" if facts["cuda"] else "without CUDA"
-    return f"{facts['version']}, built {build}"
+    architectures = ", ".join(f"sm{number}" for number in build.architectures)
+    return f"{build.version}, built " + (f"for CUDA {build.cuda} ({architectures})" if build.cuda else "without CUDA")
 
 
-def _paddle(outcome: Outcome | None, situation: Situation) -> Result:
-    if outcome is None:
+def _paddle(answer: Answer | None, situation: Situation) -> Result:
+    if answer is None:
         notes = [f"To get Paddle for a GPU: {situation.install('paddlepaddle-gpu')}"]
         return Result("paddle", "not run", "real", "not installed", data={"notes": notes})
-    if outcome.failure:
-        return _failed("paddle", "real", outcome.failure, situation)
+    if answer.failure:
+        return _failed("paddle", "real", answer.failure, situation)
     machine, built_for, notes = situation.machine, situation.paddle_cuda, []
     if machine.gpus and not built_for:
         step = situation.install("paddlepaddle-gpu")
@@ -125,23 +96,21 @@ def _paddle(outcome: Outcome | None, situation: Situation) -> Result:
         notes.append(
             f"Kernels are compiled with nvcc {dotted(machine.nvcc)}, but Paddle is for CUDA {dotted(built_for)}."
         )
-    return Result(
-        "paddle", "passed", "real", describe_paddle(outcome), data={"notes": notes, "effects": outcome.facts["effects"]}
-    )
+    return Result("paddle", "passed", "real", describe_paddle(answer), data={"notes": notes, "effects": answer.effects})
 
 
-def _provider(operator: str, provider: str, outcome: Outcome, situation: Situation) -> Result:
-    name, facts = f"{operator}/{provider}", outcome.facts
+def _provider(operator: str, provider: str, answer: Answer, situation: Situation) -> Result:
+    name = f"{operator}/{provider}"
     package = (
         OPERATORS[operator].library.replace("_", "-") if provider == "standalone" else _FLEET_PACKAGES.get(provider, "")
     )
-    backend: Backend = "fake" if facts.get("fake") else situation.backend(package)
-    data = {"operator": operator, "provider": provider, "status": outcome.status, "effects": facts.get("effects", [])}
-    if outcome.failure:
-        return _failed(name, backend, _first_failure(outcome.failure, operator), situation, **data)
-    if outcome.status == "loaded":
-        return Result(name, "passed", backend, f"loaded from {facts['file']}", data=data)
-    return Result(name, "not run", backend, f"{outcome.status}: {facts['reason']}", data=data)
+    backend: Backend = "fake" if answer.fake else situation.backend(package)
+    data = {"operator": operator, "provider": provider, "status": answer.status, "effects": answer.effects}
+    if answer.failure:
+        return _failed(name, backend, _first_failure(answer.failure, operator), situation, **data)
+    if answer.status == "loaded":
+        return Result(name, "passed", backend, f"loaded from {answer.file}", data=data)
+    return Result(name, "not run", backend, f"{answer.status}: {answer.reason}", data=data)
 
 
 def _first_failure(failure: Failure, operator: str) -> Failure:
@@ -155,24 +124,23 @@ def _first_failure(failure: Failure, operator: str) -> Failure:
     return failure
 
 
-def _loader(outcomes: dict[str, Outcome], situation: Situation) -> Result:
-    outcome, backend = outcomes["loader"], situation.backend(*OPERATOR_PACKAGES)
-    if outcome.failure:
-        return _failed("loader", backend, outcome.failure, situation)
-    for step, message in outcome.facts["passed_over"].items():
-        failure = Outcome.from_message(message).failure
-        if failure and outcomes.get(step, _ABSENT).status == "loaded":
+def _loader(answers: dict[str, Answer], situation: Situation) -> Result:
+    answer, backend = answers["loader"], situation.backend(*OPERATOR_PACKAGES)
+    if answer.failure:
+        return _failed("loader", backend, answer.failure, situation)
+    for (operator, provider), failure in answer.passed_over.items():
+        if answers.get(step := f"{operator}/{provider}", _ABSENT).status == "loaded":
             failure = blame(failure, situation)
-            diagnosis = diagnose(failure, situation, step.partition("/")[0])
+            diagnosis = diagnose(failure, situation, operator)
             meaning = f"{step} loads alone, but not after the providers before it. {diagnosis.meaning}"
             return replace(diagnosis, meaning=meaning).as_result("loader", backend, failure.cause, failure.trace)
-    data = {key: outcome.facts[key] for key in ("winners", "attention_version")}
-    winners = ", ".join(f"{operator}: {provider or 'none'}" for operator, provider in data["winners"].items())
+    data = {"winners": answer.winners, "attention_version": answer.attention_version}
+    winners = ", ".join(f"{operator}: {provider or 'none'}" for operator, provider in answer.winners.items())
     return Result("loader", "passed", backend, winners, data=data)
 
 
-def _module(name: str, outcome: Outcome, situation: Situation) -> Result:
-    backend, effects, failure = situation.backend(*OPERATOR_PACKAGES), outcome.facts.get("effects", []), outcome.failure
+def _module(name: str, answer: Answer, situation: Situation) -> Result:
+    backend, effects, failure = situation.backend(*OPERATOR_PACKAGES), answer.effects, answer.failure
     if failure is None:
         return Result(name, "passed", backend, "imports", data={"effects": effects})
     hidden = _hidden_errors(failure)

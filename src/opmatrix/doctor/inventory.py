@@ -33,13 +33,8 @@ from opmatrix.text import counted
 
 
 def inspect(situation: Situation, every_copy: list[Package]) -> list[Result]:
-    return [
-        _layout(situation),
-        *_paddle_builds(situation),
-        *_copies(situation, every_copy),
-        *_damage(situation, every_copy),
-        *_requirements(situation),
-    ]
+    findings = [*_paddle_builds(situation), *_copies(situation, every_copy), *_damage(situation, every_copy)]
+    return [_layout(situation), *(replace(each, role="finding") for each in findings), *_requirements(situation)]
 
 
 def clash_result(clash: Clash, situation: Situation) -> Result:
@@ -56,7 +51,8 @@ def clash_result(clash: Clash, situation: Situation) -> Result:
     pins = [str(pin) for pin in clash.pins]
     evidence = "\n".join([*pins, f"{clash.present} is there" if clash.present else f"{clash.name} is not installed"])
     backend = situation.backend(*(pin.owner.name for pin in clash.pins))
-    return diagnosis.as_result(f"requirements/{clash.name}", backend, clash.summary, evidence, pins=pins)
+    result = diagnosis.as_result(f"requirements/{clash.name}", backend, clash.summary, evidence, pins=pins)
+    return replace(result, role="finding")
 
 
 def _layout(situation: Situation) -> Result:

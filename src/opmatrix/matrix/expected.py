@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
+from opmatrix.loader.proxy import NEW_PROXY_NAMES, OLD_PROXY_NAMES
 from opmatrix.matrix.cells import WITH_FLASH_MASK
-from opmatrix.matrix.faults import HEALTHY, NEW_PROXY_NAMES, OLD_PROXY_NAMES, Fault
+from opmatrix.matrix.faults import HEALTHY, Fault
 
 
 class _Api(NamedTuple):

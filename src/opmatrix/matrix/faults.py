@@ -7,16 +7,10 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from opmatrix.loader.proxy import NEW_PROXY_NAMES, OLD_PROXY_NAMES
 from opmatrix.matrix.cells import RUNTIME, WITH_FLASH_MASK
 
 Trouble = Callable[[], None]
-
-NEW_PROXY_NAMES = ("paddle.enable_compat", "paddle.disable_compat", "paddle.use_compat_guard")
-OLD_PROXY_NAMES = (
-    "paddle.compat.enable_torch_proxy",
-    "paddle.compat.disable_torch_proxy",
-    "paddle.compat.use_torch_proxy_guard",
-)
 BUILTIN_DEEP_EP = "paddle.distributed.communication.deep_ep"
 BUILTIN_DEEP_GEMM = "paddle.incubate.fp8.deep_gemm"
 

@@ -33,7 +33,7 @@ def observe() -> dict[str, Any]:
         for name, module in sorted(sys.modules.items())
         if module and name.partition(".")[0] in packages
     }
-    seen["proxy_left_on"] = any(map(proxy.is_finder, sys.meta_path))
+    seen["proxy_left_on"] = proxy.is_on()
     seen["metadata"] = {name: _metadata(name) for name in sorted(distribution_names() - {_RUNTIME})}
     return seen
 

@@ -17,8 +17,9 @@ from opmatrix.probe.review import Case, Review, place
 from opmatrix.probe.rules import KINDS
 from opmatrix.probe.runner import Probed, Row
 from opmatrix.report import markdown
+from opmatrix.report.model import verdict_line
 from opmatrix.report.redaction import redact, safe
-from opmatrix.report.terminal import STYLES, print_table
+from opmatrix.report.terminal import STYLES, print_table, print_verdict
 from opmatrix.text import counted, one_line, plain
 
 Item = TypeVar("Item")
@@ -161,10 +162,10 @@ class Report:
         if os.environ.get("GITHUB_ACTIONS") == "true":
             for annotation in self._annotations():
                 out.print(annotation)
-        out.print(self.verdict, style=STYLES["passed" if self._review.record.ok else "failed"])
+        print_verdict(out, self._review.record, self._facts())
 
     def markdown(self) -> str:
-        lines = ["# `opmatrix probe`", "", f"**{self.verdict}**", ""]
+        lines = ["# `opmatrix probe`", "", f"**{verdict_line(self._review.record, self._facts())}**", ""]
         blocks = ["\n".join(cause.lines()) for cause in self._causes if cause.is_open]
         settled = "\n".join(cause.lines()[0] for cause in self._causes if not cause.is_open)
         lines += markdown.within_budget(
@@ -177,8 +178,7 @@ class Report:
             lines += [markdown.fenced(safe("\n".join(shown.legend)))] if shown.legend else []
         return "\n".join(lines)
 
-    @property
-    def verdict(self) -> str:
+    def _facts(self) -> str:
         review = self._review
         parts = [_tally(self._causes) or "0 findings"]
         if settled := sum(not cause.is_open for cause in self._causes):
@@ -188,8 +188,7 @@ class Report:
         )
         targets = f" of {len(review.targets)} targets" if len(review.targets) > 1 else ""
         stale = f", {len(review.stale)} unused in accept" if review.stale else ""
-        word = "PASSED" if review.record.ok else "FAILED" if review.record.count("failed") else "INCOMPLETE"
-        return f"{word}: {' '.join(parts)}{stale} in {scenarios}{targets}, on fakes"
+        return f"{' '.join(parts)}{stale} in {scenarios}{targets}"
 
     def _notes(self) -> Iterator[str]:
         for entry in self._review.stale:

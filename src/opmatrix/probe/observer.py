@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
 import os
@@ -10,7 +9,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,7 +16,8 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import opmatrix
-from opmatrix.errors import headline
+from opmatrix.child.entry_points import attribute_of
+from opmatrix.errors import headline, innermost, shown
 from opmatrix.loader.catalog import LOADABLE
 from opmatrix.loader.resolver import order_variable
 from opmatrix.matrix.inject import stubs
@@ -28,7 +27,7 @@ from opmatrix.matrix.inject.stubs import InitSkipper
 from opmatrix.matrix.marks import identify, own_attributes
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.probe import tracebacks
-from opmatrix.probe.outcome import Outcome, Where
+from opmatrix.probe.outcome import Outcome, Place, Tried
 from opmatrix.probe.target import Target
 from opmatrix.probe.watch import HandlerWatch, ImportWatch, ProviderImport, ProxyWatch
 from opmatrix.text import one_line
@@ -43,10 +42,9 @@ _DEPTH = 3
 _BREADTH = 200
 
 
-def run_trial(target_fields: dict[str, Any], scenario_fields: dict[str, Any], interrupt_at: int | None) -> object:
-    target, scenario = Target(**target_fields), Scenario(**scenario_fields)
+def observe(target: Target, scenario: Scenario, interrupt_at: int | None) -> Outcome:
     outcome = Outcome(available=available(target, scenario))
-    # Never left: the process ends with the trial, and leaving would only cost time.
+    # Never left: the process ends with the scenario, and leaving would only cost time.
     cell = inject(scenario.cell, scenario.host, scenario.fault, stub=target.stubs)
     _entered.append(cell)
     cell.__enter__()
@@ -69,17 +67,16 @@ def run_trial(target_fields: dict[str, Any], scenario_fields: dict[str, Any], in
         _use(importlib.import_module(target.module), target, outcome)
     except BaseException as error:
         _describe(error, target, imports.imports, outcome)
-        lacking = tracebacks.module_at_fault(tracebacks.innermost(error))
+        lacking = tracebacks.module_at_fault(innermost(error))
         if inferred and lacking in inferred.incomplete - {target.module, *target.parents}:
             outcome.hollow = lacking
 
     for entry in imports.imports:
         failure = _said(entry.error) if entry.error else None
         dropped = tracebacks.dropped_at(entry.error) if entry.error else None
-        asked = {"module": entry.module, "members": entry.members, "stack": entry.stack}
-        outcome.imports.append({**asked, "error": failure, "dropped_at": dropped})
+        outcome.imports.append(Tried(entry.module, entry.members, entry.stack, failure, dropped))
         if isinstance(entry.error, KeyboardInterrupt) and not outcome.interrupted:
-            outcome.swallowed_at = list(tracebacks.caught_at(entry.error) or _where(entry.stack, target))
+            outcome.swallowed_at = tracebacks.caught_at(entry.error) or _where(entry.stack, target)
             break
     outcome.defined_at = outcome.defined_at or _where([], target)
     if handlers.removed_at is not None:
@@ -87,10 +84,10 @@ def run_trial(target_fields: dict[str, Any], scenario_fields: dict[str, Any], in
     if proxy.left_global_at is not None:
         outcome.proxy_left_global_at = _where(proxy.left_global_at, target)
     for limit in importlib.import_module("opmatrix_fakes.unmodelled").reached[:1]:
-        outcome.limit, outcome.limit_at = str(limit), list(tracebacks.raised_at(limit) or outcome.defined_at)
+        outcome.limit, outcome.limit_at = str(limit), tracebacks.raised_at(limit) or outcome.defined_at
     outcome.guesses = list(dict.fromkeys(stand_ins.guesses))
     outcome.wrong_call = next(iter(stand_ins.refusals), outcome.wrong_call)
-    return asdict(outcome)
+    return outcome
 
 
 def available(target: Target, scenario: Scenario) -> dict[str, str | None]:
@@ -106,7 +103,7 @@ def available(target: Target, scenario: Scenario) -> dict[str, str | None]:
 def _use(module: ModuleType, target: Target, outcome: Outcome) -> None:
     if target.attribute:
         try:
-            value = functools.reduce(getattr, target.attribute.split("."), module)
+            value = attribute_of(module, target.attribute)
         except AttributeError:
             outcome.name_trouble = f"{target.module} has no {target.attribute}. Check the name after the colon."
             return
@@ -114,7 +111,7 @@ def _use(module: ModuleType, target: Target, outcome: Outcome) -> None:
             outcome.returned = winners([value])
             return
         if code := getattr(inspect.unwrap(value), "__code__", None):
-            outcome.defined_at = [code.co_filename, code.co_firstlineno]
+            outcome.defined_at = Place(code.co_filename, code.co_firstlineno)
         arguments = _arguments(value, target)
         if arguments is None:
             outcome.name_trouble = (
@@ -142,7 +139,7 @@ def _arguments(function: Any, target: Target) -> list[str] | None:
 
 def _describe(error: BaseException, target: Target, imports: list[ProviderImport], outcome: Outcome) -> None:
     outcome.raised = _said(error)
-    outcome.raised_at = list(tracebacks.raised_at(error) or ()) or None
+    outcome.raised_at = tracebacks.raised_at(error)
     # A program that answers Ctrl-C by exiting has not swallowed it.
     outcome.interrupted = isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
     skips = any(kind.__name__ in ("Skipped", "SkipTest") for kind in type(error).__mro__)
@@ -150,11 +147,11 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
     outcome.raised_import_error = isinstance(error, ImportError) or skips or ends_a_script
     outcome.raised_by_provider = tracebacks.raised_by_provider(error)
 
-    missing = (tracebacks.missing_import(link, target) for link in tracebacks.shown(error))
+    missing = (tracebacks.missing_import(link, target) for link in shown(error))
     outcome.wrong_call = next(filter(None, missing), None)
-    cause = tracebacks.innermost(error)
+    cause = innermost(error)
     if cause is not error:
-        outcome.cause, outcome.cause_at = _said(cause), list(tracebacks.raised_at(cause) or ()) or None
+        outcome.cause, outcome.cause_at = _said(cause), tracebacks.raised_at(cause)
     outcome.missing = tracebacks.needed_dependency(cause)
     if not outcome.missing and _STUB_IN_A_MESSAGE.search(str(cause)):
         outcome.wrong_call = f"A stub cannot serve here: {outcome.root_cause}. Install the package that it stands for."
@@ -169,9 +166,9 @@ def _said(error: BaseException) -> str:
     return one_line(_STAGING_FOLDER.sub("", headline(error)))
 
 
-def _where(stack: list[tracebacks.Place], target: Target) -> Where:
+def _where(stack: list[Place], target: Target) -> Place:
     """The innermost line of the target's, or failing that the top of its file."""
-    return list(stack[0]) if stack else [getattr(sys.modules.get(target.module), "__file__", None) or target.module, 1]
+    return stack[0] if stack else Place(getattr(sys.modules.get(target.module), "__file__", None) or target.module, 1)
 
 
 def winners(values: Iterable[object]) -> dict[str, str]:

@@ -1,13 +1,26 @@
-"""What the target did in one scenario. It crosses from the child as JSON."""
+"""What the target did in one scenario."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-# A file and a line.
-Where = list[Any]
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One of the target's imports of a provider. `stack` holds the target's lines, innermost first."""
+
+    module: str
+    members: list[str]
+    stack: list[Place]
+    error: str | None
+    dropped_at: Place | None
 
 
 @dataclass
@@ -16,29 +29,28 @@ class Outcome:
     available: dict[str, str | None] = field(default_factory=dict)
     returned: dict[str, str] = field(default_factory=dict)
     held: dict[str, str] = field(default_factory=dict)
-    # The target's imports of providers, in order, each with "module", "members", "stack", "error" and "dropped_at".
-    imports: list[dict[str, Any]] = field(default_factory=list)
-    defined_at: Where | None = None
+    imports: list[Tried] = field(default_factory=list)
+    defined_at: Place | None = None
     # Why the name after the colon could not be used here.
     name_trouble: str | None = None
 
     raised: str | None = None
-    raised_at: Where | None = None
+    raised_at: Place | None = None
     # The innermost error behind it, if that is another, with its file and line.
     cause: str | None = None
-    cause_at: Where | None = None
+    cause_at: Place | None = None
     # An ImportError, or another usual way to say that something is not there.
     raised_import_error: bool = False
     raised_by_provider: bool = False
     hidden_cause: str | None = None
     interrupted: bool = False
-    swallowed_at: Where | None = None
-    handlers_removed_at: Where | None = None
-    proxy_left_global_at: Where | None = None
+    swallowed_at: Place | None = None
+    handlers_removed_at: Place | None = None
+    proxy_left_global_at: Place | None = None
 
     # What the fakes were asked for and do not model.
     limit: str | None = None
-    limit_at: Where | None = None
+    limit_at: Place | None = None
     # The inferred stubs, what they were asked, the modules left missing, and one that stopped the target all the same.
     stood_in: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
@@ -54,14 +66,14 @@ class Outcome:
     output: str = ""
 
     @property
-    def began_at(self) -> Where | None:
+    def began_at(self) -> Place | None:
         return self.cause_at or self.raised_at
 
     @property
     def root_cause(self) -> str:
         """What was raised in the first place, and where."""
         place = self.began_at
-        return f"{self.cause or self.raised}" + (f" (at {shown_path(place[0])}:{place[1]})" if place else "")
+        return f"{self.cause or self.raised}" + (f" (at {shown_path(place.file)}:{place.line})" if place else "")
 
     def winner(self, operator: str) -> str | None:
         return self.returned.get(operator) or self.held.get(operator)

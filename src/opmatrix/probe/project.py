@@ -6,22 +6,22 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from opmatrix.child import process
+from opmatrix.child.entry_points import is_file
 from opmatrix.errors import UsageError
 from opmatrix.matrix.scenarios import Scenario, chosen_scenarios, with_baselines
 from opmatrix.probe import runner
 from opmatrix.probe.config import Acceptance, Config, Entry, Options
 from opmatrix.probe.discovery import Found, discover
-from opmatrix.probe.outcome import Outcome
-from opmatrix.probe.rules import Finding, finding_at
-from opmatrix.probe.runner import Probed, Row, Runner
+from opmatrix.probe.outcome import Outcome, Place
+from opmatrix.probe.rules import finding_at
+from opmatrix.probe.runner import Probed, Runner
 from opmatrix.probe.sharing import SharedRunner
-from opmatrix.probe.target import DEFAULT_TIMEOUT, Target, is_file, is_folder, locate
+from opmatrix.probe.target import DEFAULT_TIMEOUT, Target, is_folder, locate
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ def plans(spec: str | None, config: Config, flags: Options) -> list[Plan]:
         )
     single = [entry for entry in configured if not is_folder(entry.spec)]
     if spec is not None and not is_folder(spec):
-        wanted = locate(spec, Path.cwd(), config.folder)[:2]
+        wanted = locate(spec, config.folder)[:2]
         # A configured target keeps its options and accepted findings, however it is spelled.
-        alike = [entry for entry in single if locate(entry.spec, Path.cwd(), config.folder)[:2] == wanted]
+        alike = [entry for entry in single if locate(entry.spec, config.folder)[:2] == wanted]
         best = min(alike, key=lambda entry: entry.options.env != flags.env, default=Entry(spec, config.options))
         return [_plan(replace(best, spec=spec), config, flags)]
     named = [_plan(entry, config, flags) for entry in single]
@@ -66,7 +66,7 @@ def run(planned: Sequence[Plan]) -> Iterator[Probed]:
     runner.prepare(with_baselines(scenario for plan in planned for scenario in plan.scenarios))
     for _, alike in groupby(planned, _conditions):
         group = list(alike)
-        shared = list(_run_shared(group)) if group[0].found and runner._can_fork() else []
+        shared = _run_shared(group) if group[0].found and runner.can_fork() else []
         yield from shared
         # All of them, or those that a crash of the shared process has left.
         yield from (_probe(plan) for plan in group[len(shared) :])
@@ -95,7 +95,7 @@ def _in_folder(entry: Entry, named: Sequence[Plan], config: Config, flags: Optio
         if not any(other.target.attribute == target.attribute or not target.attribute for other in own):
             planned.append(replace(plan, target=target, found=found))
     if not planned:
-        raise NothingFound(f"No module in {folder} imports an operator or its root, so nothing ran. Check the folder.")
+        raise NothingFound(f"No module in {folder} imports an operator or its root. Check the folder.")
     return planned
 
 
@@ -105,7 +105,7 @@ class NothingFound(Exception):
 
 def _plan(entry: Entry, config: Config, flags: Options) -> Plan:
     options = entry.options.then(flags)
-    module, attribute, search_path = locate(entry.spec, Path.cwd(), config.folder)
+    module, attribute, search_path = locate(entry.spec, config.folder)
     target = Target(
         entry.spec,
         module,
@@ -141,12 +141,12 @@ def _probe(plan: Plan, run: Runner | None = None) -> Probed:
         if not message:
             probed = runner.probe(plan.target, plan.scenarios, run)
             if found and probed.gap and probed.gap.kind == "not-reached":
-                gap = finding_at("not-reached", [str(found.file), found.line], _NOT_REACHED, _HOW_TO_REACH)
+                gap = finding_at("not-reached", Place(str(found.file), found.line), _NOT_REACHED, _HOW_TO_REACH)
                 return replace(probed, rows=[row for row in probed.rows if row.findings], gap=gap)
             return probed
     except UsageError as error:
         message, stopped = str(error), getattr(error, "outcome", stopped)
-    where = [str(found.file), found.line] if found else [re.sub(r":[\w.]+$", "", plan.target.spec), 1]
+    where = Place(str(found.file), found.line) if found else Place(re.sub(r":[\w.]+$", "", plan.target.spec), 1)
     gap = finding_at(kind, stopped.began_at or where, message, "")
     return Probed(plan.target, [], [], False, gap, stopped.stood_in)
 
@@ -161,7 +161,7 @@ def with_unreached_imports(done: Sequence[tuple[Plan, Probed]]) -> Iterator[tupl
             told.add(found.file)
             if lines := [line for line in found.imports if (found.file.resolve(), line) not in reached]:
                 others = f" The same holds at line {', '.join(map(str, lines[1:]))}." if lines[1:] else ""
-                gap = finding_at("not-reached", [str(found.file), lines[0]], _NOT_REACHED + others, _HOW_TO_REACH)
+                gap = finding_at("not-reached", Place(str(found.file), lines[0]), _NOT_REACHED + others, _HOW_TO_REACH)
                 probed = replace(probed, gap=gap)
         yield plan, probed
 
@@ -170,25 +170,11 @@ _NOT_REACHED = "No scenario reaches this import: it needs a switch, or a call th
 _HOW_TO_REACH = "Name a function that reaches it as FILE:NAME, set its switch with --env, or test it with the plugin."
 
 
-def _run_shared(group: Sequence[Plan]) -> Iterator[Probed]:
+def _run_shared(group: Sequence[Plan]) -> list[Probed]:
     """In a child, so that what it imports for the targets does not stay in this process."""
 
-    def work() -> Iterator[object]:
+    def work() -> Iterator[Probed]:
         shared = SharedRunner([plan.target for plan in group])
-        return (asdict(_probe(plan, shared)) for plan in group)
+        return (_probe(plan, shared) for plan in group)
 
-    return map(_rebuilt, process.fork(work, timeout=math.inf).wait().messages)
-
-
-def _rebuilt(sent: dict[str, Any]) -> Probed:
-    rows = [
-        Row(
-            Scenario(**row["scenario"]),
-            Outcome(**row["outcome"]),
-            row["summary"],
-            [Finding(**each) for each in row["findings"]],
-        )
-        for row in sent["rows"]
-    ]
-    gap = sent["gap"] and Finding(**sent["gap"])
-    return Probed(**{**sent, "target": Target(**sent["target"]), "rows": rows, "gap": gap})
+    return process.fork(work, timeout=math.inf).wait().messages

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, ROOT
-from opmatrix.matrix.faults import NEW_PROXY_NAMES, OLD_PROXY_NAMES
+from opmatrix.loader.proxy import NEW_PROXY_NAMES, OLD_PROXY_NAMES
 from opmatrix.matrix.scenarios import Scenario
-from opmatrix.probe.outcome import Outcome, Where, shown_path
+from opmatrix.probe.outcome import Outcome, Place, Tried, shown_path
 
 # Each in the order of the report, worst first.
 ERRORS = ("died", "escaped", "missed", "hidden-cause", "swallowed-interrupt", "logging-handlers", "global-proxy")
@@ -90,15 +89,15 @@ class Judge:
             self._does_better(scenario.host, operator, provider, got) or self._fumbled(outcome, operator, provider)
         ):
             return
-        tries = [entry for entry in outcome.imports if not entry["module"].startswith("paddle.")] or outcome.imports
+        tries = [entry for entry in outcome.imports if not entry.module.startswith("paddle.")] or outcome.imports
         library = _library(operator)
 
-        def relevance(entry: dict[str, Any]) -> tuple[bool, ...]:
-            names_it = any(library in name for name in (entry["module"], *entry["members"]))
-            return bool(entry["error"] and outcome.raised), names_it, bool(entry["error"])
+        def relevance(entry: Tried) -> tuple[bool, ...]:
+            names_it = any(library in name for name in (entry.module, *entry.members))
+            return bool(entry.error and outcome.raised), names_it, bool(entry.error)
 
-        placed = [entry for entry in reversed(tries) if entry["stack"]]
-        where = max(placed, key=relevance)["stack"][0] if placed else None
+        placed = [entry for entry in reversed(tries) if entry.stack]
+        where = max(placed, key=relevance).stack[0] if placed else None
         got_words = "only Paddle's built-in" if got else "none"
         yield finding_at(
             "missed",
@@ -116,26 +115,26 @@ class Judge:
         if had is None or got == had or got not in (None, "paddle"):
             return
         if had == "paddle" and outcome.available[operator] and OPERATORS[operator].builtin in fault.paddle_lacks:
-            asks = (entry for entry in outcome.imports if entry["module"].startswith(OPERATORS[operator].builtin))
+            asks = (entry for entry in outcome.imports if entry.module.startswith(OPERATORS[operator].builtin))
             elsewhere = outcome.began_at or outcome.defined_at
             yield finding_at(
                 "retired-builtin",
-                next((entry["stack"][0] for entry in asks if entry["stack"]), elsewhere),
+                next((entry.stack[0] for entry in asks if entry.stack), elsewhere),
                 f"The target needs Paddle's built-in {operator}, which later versions of Paddle have retired.",
                 f"Go on to PaddleFleet's {operator} where Paddle has none. Its names and arguments may differ.",
                 operator,
             )
         elif fault.trouble and not outcome.raised:
-            usual = [entry["error"] for entry in healthy.imports]
-            failed = [entry for entry in outcome.imports if entry["error"] and entry["error"] not in usual]
-            for entry in [entry for entry in failed if entry["dropped_at"]][:1]:
+            usual = [entry.error for entry in healthy.imports]
+            failed = [entry for entry in outcome.imports if entry.error and entry.error not in usual]
+            for entry in [entry for entry in failed if entry.dropped_at][:1]:
                 yield finding_at(
                     "dropped-cause",
-                    entry["dropped_at"],
+                    entry.dropped_at,
                     "An installed provider is broken, and its error is dropped in silence.",
                     "Log the exception here, or keep it for the error that the first use will raise.",
                     operator,
-                    entry["error"],
+                    entry.error,
                 )
 
     def _providers_taken(self, operator: str, host: str | None = None) -> set[str]:
@@ -166,11 +165,11 @@ class Judge:
             return True
         library = _library(operator)
         roots = FLEET_ROOTS.get(provider, (library,))
-        tries = [entry for entry in outcome.imports if f"{entry['module']}.".startswith(f"{roots[-1]}.")]
-        if not tries or not tries[-1]["error"]:
+        tries = [entry for entry in outcome.imports if f"{entry.module}.".startswith(f"{roots[-1]}.")]
+        if not tries or not tries[-1].error:
             return False
         # It may have been after something else, such as a library that this host gates.
-        return library in tries[-1]["module"] + tries[-1]["error"] or never_taken
+        return library in tries[-1].module + tries[-1].error or never_taken
 
     def _escaped(self, scenario: Scenario, outcome: Outcome) -> Iterator[Finding]:
         if outcome.raised is None or outcome.raised_import_error:
@@ -201,16 +200,16 @@ def _library(operator: str) -> str:
     return OPERATORS[operator].library if operator in OPERATORS else operator
 
 
-def _tries(outcome: Outcome, operator: str) -> list[dict[str, Any]]:
+def _tries(outcome: Outcome, operator: str) -> list[Tried]:
     """The target's imports from the operator's library, other than Paddle's built-in."""
-    paths = [(entry, entry["module"].split(".")) for entry in outcome.imports]
+    paths = [(entry, entry.module.split(".")) for entry in outcome.imports]
     return [entry for entry, parts in paths if OPERATORS[operator].library in parts and parts[0] != "paddle"]
 
 
 def _tried_in_vain(outcomes: Mapping[Scenario, Outcome]) -> set[str]:
     """The operators whose import ends in failure wherever the target tries it."""
     last_errors = {
-        operator: [tries[-1]["error"] for outcome in outcomes.values() if (tries := _tries(outcome, operator))]
+        operator: [tries[-1].error for outcome in outcomes.values() if (tries := _tries(outcome, operator))]
         for operator in OPERATORS
     }
     return {operator for operator, errors in last_errors.items() if errors and all(errors)}
@@ -254,9 +253,9 @@ def _how_to_reach(provider: str, scenario: Scenario, outcome: Outcome, is_tried:
     if provider not in FLEET_ROOTS:
         return f"Go on to the {provider} provider after any Exception, with the torch proxy on for it."
     root = FLEET_ROOTS[provider][0 if scenario.fault == "transitional-layout" else -1]
-    if any(entry["module"].startswith(root) for entry in outcome.imports):
+    if any(entry.module.startswith(root) for entry in outcome.imports):
         return f"Check the path under {root}, and keep what it gives whatever else failed."
-    worked = {entry["module"] for entry in outcome.imports if not entry["error"]}
+    worked = {entry.module for entry in outcome.imports if not entry.error}
     for other, roots in FLEET_ROOTS.items():
         if other != provider and is_tried and any(module.startswith(roots) for module in worked):
             return (
@@ -267,7 +266,7 @@ def _how_to_reach(provider: str, scenario: Scenario, outcome: Outcome, is_tried:
 
 
 def finding_at(
-    kind: str, where: Where | None, message: str, fix: str, operator: str | None = None, cause: str | None = None
+    kind: str, where: Place | None, message: str, fix: str, operator: str | None = None, cause: str | None = None
 ) -> Finding:
     file, line = where or ("the target", 1)
     return Finding(kind, shown_path(file), line, message, fix, operator, cause)

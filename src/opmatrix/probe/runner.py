@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from opmatrix.errors import UsageError
 from opmatrix.matrix.cells import HOSTS
 from opmatrix.matrix.inject import injection, source
 from opmatrix.matrix.scenarios import Scenario, with_baselines
-from opmatrix.probe.observer import run_trial
-from opmatrix.probe.outcome import Outcome, Where
+from opmatrix.probe.observer import observe
+from opmatrix.probe.outcome import Outcome, Place
 from opmatrix.probe.rules import Finding, Judge, finding_at, judged_operators, swallowed
 from opmatrix.probe.target import Target
 
@@ -49,7 +49,7 @@ class Probed:
     gap: Finding | None = None
     stood_in: list[str] = field(default_factory=list)
     # The lines from which a provider was imported.
-    reached: list[Where] = field(default_factory=list)
+    reached: list[Place] = field(default_factory=list)
 
 
 class CannotRun(UsageError):
@@ -59,9 +59,9 @@ class CannotRun(UsageError):
 
 
 def run_jobs(target: Target, jobs: Sequence[Job]) -> list[Outcome]:
-    start = process.fork if _can_fork() else process.spawn
+    start = process.fork if can_fork() else process.spawn
     starters = [
-        partial(start, run_trial, asdict(target), asdict(scenario), interrupt_at, timeout=target.timeout)
+        partial(start, observe, target, scenario, interrupt_at, timeout=target.timeout)
         for scenario, interrupt_at in jobs
     ]
     with closing(process.run_all(starters)) as endings:
@@ -70,9 +70,7 @@ def run_jobs(target: Target, jobs: Sequence[Job]) -> list[Outcome]:
 
 
 def outcome_of(finished: process.Finished) -> Outcome:
-    if finished.messages:
-        return Outcome(**finished.messages[0])
-    return Outcome(died=finished.ending, output=finished.output)
+    return finished.messages[0] if finished.messages else Outcome(died=finished.ending, output=finished.output)
 
 
 def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = None) -> Probed:
@@ -93,7 +91,7 @@ def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = No
     if best.obstacle and not best.limit and not any(outcome.returned or outcome.held for outcome in on_gpus):
         raise CannotRun(best.obstacle, best)
     never_loads = not (got_an_operator or usable or best.limit)
-    if target.discovered and never_loads and not any(entry["error"] for entry in best.imports):
+    if target.discovered and never_loads and not any(entry.error for entry in best.imports):
         ending = f"The process {best.died}" if best.died else f"It raises {best.root_cause}"
         remedy = "Install what was stood in for" if best.stood_in else "Repair that"
         raise CannotRun(f"{ending}, even where every operator loads. {remedy}, or --stub what fails.", best)
@@ -109,9 +107,9 @@ def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = No
         for at, listed in findings.items()
     ]
     stood_in = sorted({name for outcome in outcomes.values() for name in outcome.stood_in})
-    reached = {tuple(at) for outcome in outcomes.values() for entry in outcome.imports for at in entry["stack"][:1]}
+    reached = {at for outcome in outcomes.values() for entry in outcome.imports for at in entry.stack[:1]}
     gap = _gap(target, outcomes, got_an_operator)
-    return Probed(target, operators, rows, got_an_operator, gap, stood_in, list(map(list, reached)))
+    return Probed(target, operators, rows, got_an_operator, gap, stood_in, list(reached))
 
 
 def _outcomes(target: Target, scenarios: Sequence[Scenario], run: Runner) -> tuple[Target, dict[Scenario, Outcome]]:
@@ -169,19 +167,19 @@ def _gap(target: Target, outcomes: Mapping[Scenario, Outcome], got_an_operator: 
         return None
     imports = [entry for outcome in outcomes.values() for entry in outcome.imports]
     # A module in a folder may want no more than a flag or a custom op.
-    if target.discovered and any(not entry["error"] for entry in imports) and not best.raised:
+    if target.discovered and any(not entry.error for entry in imports) and not best.raised:
         return None
     stopped = next(((at, outcomes[at]) for at in outcomes if outcomes[at].raised), None)
-    failed = next((entry for entry in best.imports if entry["error"]), None)
+    failed = next((entry for entry in best.imports if entry.error), None)
     return finding_at(
         "not-reached" if target.discovered and not imports else "cannot-run",
-        failed["stack"][0] if failed and failed["stack"] else best.began_at or best.defined_at,
+        failed.stack[0] if failed and failed.stack else best.began_at or best.defined_at,
         "The target got no operator in any scenario.",
         f"For every module in the folder, write {target.spec}/ with a slash."
         if Path(target.spec).is_dir()
         else "The probe looks in what the callable returns and in the module's globals. "
         "Name the loader as MODULE:NAME, set its switches with --env, or choose other scenarios.",
-        cause=f"{stopped[1].root_cause}, in {stopped[0].id}" if stopped else failed["error"] if failed else None,
+        cause=f"{stopped[1].root_cause}, in {stopped[0].id}" if stopped else failed.error if failed else None,
     )
 
 
@@ -201,7 +199,7 @@ def prepare(scenarios: Sequence[Scenario]) -> None:
     injection.prepare(scenarios)
 
 
-def _can_fork() -> bool:
+def can_fork() -> bool:
     paddle = sys.modules.get("paddle")
     return _imported_without_gpus or paddle is None or not paddle.is_compiled_with_cuda()
 
@@ -212,8 +210,8 @@ def _interrupts(outcomes: Mapping[Scenario, Outcome]) -> dict[Job, list[Scenario
     jobs: dict[Job, list[Scenario]] = {}
     for scenario, outcome in outcomes.items():
         for position, entry in enumerate(outcome.imports if scenario.fault != "ctrl-c" else ()):
-            if guarded := [place for place in entry["stack"] if any(source.guards(*place))]:
-                job = first.setdefault(f"{entry['module']} {guarded}", (scenario, position))
+            if guarded := [place for place in entry.stack if any(source.guards(*place))]:
+                job = first.setdefault(f"{entry.module} {guarded}", (scenario, position))
                 jobs.setdefault(job, []).append(scenario)
     return jobs
 

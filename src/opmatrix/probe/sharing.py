@@ -1,4 +1,4 @@
-"""Run many targets fast. Each trial is still a process of its own, forked from one that learns from the trials before.
+"""Run many targets fast. Each scenario is still a process of its own, forked from one that learns from the others.
 
 It keeps the libraries that have nothing to do with the cell imported, and the other modules compiled. It also leaves
 out a scenario that differs from an earlier one only in what the target never looked at.
@@ -6,7 +6,6 @@ out a scenario that differs from an earlier one only in what the target never lo
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import gc
 import importlib
@@ -16,14 +15,16 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from itertools import accumulate
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from opmatrix.child import process
+from opmatrix.child.imports import Import, watch_requests
+from opmatrix.loader import proxy
 from opmatrix.matrix.cells import RUNTIME, WITH_FLASH_MASK
 from opmatrix.matrix.distributions import describe, normalised, top_level_names
 from opmatrix.matrix.inject import stubs
@@ -31,13 +32,20 @@ from opmatrix.matrix.inject.hearing import in_paddle
 from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE
 from opmatrix.matrix.marks import is_fake, own_attributes
 from opmatrix.matrix.scenarios import Scenario
-from opmatrix.probe.observer import available, run_trial
+from opmatrix.probe.observer import available, observe
 from opmatrix.probe.outcome import Outcome
 from opmatrix.probe.runner import Job, outcome_of
 from opmatrix.probe.target import Target
-from opmatrix.probe.watch import absolute_name
 
 _EVERY_DISTRIBUTION = "*"
+
+
+class _Learnt(NamedTuple):
+    """What a scenario asked for, the modules that can stay imported, and the files of those that cannot."""
+
+    asked: set[str]
+    libraries: list[str]
+    sources: dict[str, str]
 
 
 class SharedRunner:
@@ -68,23 +76,23 @@ class SharedRunner:
                     outcomes[job] = replace(twin, available=available(target, scenario))
                 else:
                     started.append(job)
-                    yield partial(process.fork, _observed_trial, target, *job, self._own, timeout=target.timeout)
+                    yield partial(process.fork, _observe_and_learn, target, *job, self._own, timeout=target.timeout)
 
         with contextlib.closing(process.run_all(starters())) as endings:
             for position, finished in endings:
                 scenario, interrupt_at = job = started[position]
                 outcomes[job] = outcome_of(finished)
-                for observed in finished.messages[1:]:
-                    self._keep(observed["libraries"], observed["sources"])
+                for learnt in finished.messages[1:]:
+                    self._keep(learnt.libraries, learnt.sources)
                     if interrupt_at is None:
-                        seen.append((scenario, set(observed["asked"]), outcomes[job]))
+                        seen.append((scenario, learnt.asked, outcomes[job]))
         return [outcomes[job] for job in jobs]
 
     def _keep(self, libraries: list[str], sources: dict[str, str]) -> None:
         path = list(sys.path)
         sys.path[:0] = self._search_path
         for name in libraries:
-            # It may need what the target did first. Then each trial imports it as before.
+            # It may need what the target did first. Then each scenario imports it as before.
             with contextlib.suppress(Exception, SystemExit):
                 importlib.import_module(name)
         sys.path[:] = [entry for entry in sys.path if entry in path or entry not in self._search_path]
@@ -116,11 +124,13 @@ def _names(distribution: str) -> tuple[set[str], set[str]]:
     return {*modules, normalised(fake.name)}, {OLD_ROOT if module == PACKAGE else module for module in modules}
 
 
-def _observed_trial(target: Target, scenario: Scenario, interrupt_at: int | None, own: set[str]) -> Iterator[object]:
+def _observe_and_learn(
+    target: Target, scenario: Scenario, interrupt_at: int | None, own: set[str]
+) -> Iterator[Outcome | _Learnt]:
     # The process is short-lived, and a collection would copy every page that it shares with its parent.
     gc.disable()
     before, lookups = set(sys.modules), _Lookups()
-    yield run_trial(asdict(target), asdict(scenario), interrupt_at)
+    yield observe(target, scenario, interrupt_at)
 
     fresh = {name: module for name, module in list(sys.modules.items()) if name not in before}
     # The modules whose import may differ between cells. A tied package ties its submodules.
@@ -139,11 +149,11 @@ def _observed_trial(target: Target, scenario: Scenario, interrupt_at: int | None
             libraries.append(name)
         elif type(spec.loader) is SourceFileLoader and stubs.is_unrelated(name):
             sources[name] = spec.origin
-    yield {"asked": sorted(lookups.asked), "libraries": libraries, "sources": sources}
+    yield _Learnt(lookups.asked, libraries, sources)
 
 
 def _holds_the_torch_proxy(module: object) -> bool:
-    return any(type(value).__name__ == "ProxyModule" for value in own_attributes(module).values())
+    return any(map(proxy.is_module, own_attributes(module).values()))
 
 
 def _with_parents(name: str) -> Iterator[str]:
@@ -156,23 +166,17 @@ class _Lookups:
     def __init__(self) -> None:
         self.asked: set[str] = set()
         self.uses: defaultdict[str, set[str]] = defaultdict(set)
-        statement, function = builtins.__import__, importlib.import_module
-
-        def import_statement(
-            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-        ) -> Any:
-            if globals and _is_a_user(user := str(globals.get("__name__"))):
-                module = absolute_name("." * level + name, globals.get("__package__"))
-                self.uses[user].update(_with_parents(module), (f"{module}.{member}" for member in fromlist or ()))
-            return statement(name, globals, locals, fromlist, level)
-
-        def import_module(name: str, package: str | None = None) -> Any:
-            # No finder hears of a module that is imported already.
-            self.find_spec(name)
-            return function(name, package)
-
-        builtins.__import__, importlib.import_module = import_statement, import_module
+        watch_requests(self._watch)
         sys.meta_path.insert(0, self)
+
+    def _watch(self, request: Import, do_import: Callable[[], Any]) -> Any:
+        module, members, importer = request
+        if importer is None:
+            # No finder hears of a module that is imported already.
+            self.find_spec(module)
+        elif _is_a_user(importer):
+            self.uses[importer].update(_with_parents(module), (f"{module}.{member}" for member in members))
+        return do_import()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         self.asked.add(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import os
 import re
 import sys
@@ -11,24 +10,19 @@ import traceback
 from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError
 from types import FrameType, ModuleType
-from typing import NamedTuple
 
-from opmatrix.errors import chain, headline
+from opmatrix.errors import chain, headline, innermost, shown
 from opmatrix.loader import Unavailable
 from opmatrix.matrix.distributions import top_level_names
 from opmatrix.matrix.inject import source, stubs
 from opmatrix.matrix.inject.own_fleet import is_python_half, own_fleet
 from opmatrix.matrix.marks import MARK
+from opmatrix.probe.outcome import Place
 from opmatrix.probe.target import Target
 from opmatrix.text import one_line
 
 _CATCH_ALL = ("BaseException", "KeyboardInterrupt")
 _TELLING = ("raise", "exception", "exc_info", "traceback", "format_exc", "print_exc")
-
-
-class Place(NamedTuple):
-    file: str
-    line: int
 
 
 def target_stack(target: Target) -> list[Place] | None:
@@ -120,30 +114,6 @@ def _is_providers(frame: FrameType) -> bool:
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def shown(error: BaseException) -> list[BaseException]:
-    """The error, what it was raised `from`, and the members of a group among those.
-
-    Not what was being handled at the time: a reader acts on the last message.
-    """
-    links = [error]
-    for link in links:
-        members = getattr(link, "exceptions", ())
-        for behind in (link.__cause__, *(members if isinstance(members, tuple) else ())):
-            if isinstance(behind, BaseException) and behind not in links:
-                links.append(behind)
-    return links
-
-
-def innermost(error: BaseException) -> BaseException:
-    """What the error rewords. One that merely happened inside an except clause rewords nothing."""
-    links = chain(error)
-    for link in links[:-1]:
-        place = raised_at(link)
-        if link.__cause__ is None and not (place and re.search(r"\braise\b", linecache.getline(*place))):
-            return link
-    return links[-1]
 
 
 def hidden_cause(error: BaseException, import_errors: Iterable[BaseException]) -> str | None:

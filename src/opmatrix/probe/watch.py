@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import builtins
-import importlib
-import importlib.util
 import logging
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from opmatrix.child.imports import Import, watch_requests
+from opmatrix.loader import proxy
 from opmatrix.matrix.distributions import top_level_names
 from opmatrix.matrix.inject.kernels import BUILTIN_MODULES
 from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE, is_python_half
+from opmatrix.probe.outcome import Place
 from opmatrix.probe.target import Target
-from opmatrix.probe.tracebacks import Place, target_stack
+from opmatrix.probe.tracebacks import target_stack
 
 _INSIDE_OTHER_PACKAGES = tuple(f"{name}." for name in (OLD_ROOT, *BUILTIN_MODULES))
 
@@ -35,29 +35,13 @@ class ImportWatch:
         self.imports: list[ProviderImport] = []
         self._target = target
         self._interrupt_at = interrupt_at
-        statement, function = builtins.__import__, importlib.import_module
+        watch_requests(self._watch)
 
-        def import_statement(
-            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-        ) -> Any:
-            absolute = absolute_name("." * level + name, (globals or {}).get("__package__")) if level else name
-            provider = _provider(absolute, fromlist or ())
-            if provider is None:
-                return statement(name, globals, locals, fromlist, level)
-            return self._watch(provider, lambda: statement(name, globals, locals, fromlist, level), fromlist or ())
-
-        def import_module(name: str, package: str | None = None) -> Any:
-            provider = _provider(absolute_name(name, package), ())
-            return self._watch(provider, lambda: function(name, package)) if provider else function(name, package)
-
-        builtins.__import__ = import_statement
-        importlib.import_module = import_module
-
-    def _watch(self, module: str, do_import: Callable[[], Any], members: Iterable[str] = ()) -> Any:
-        stack = target_stack(self._target)
-        if stack is None:
+    def _watch(self, request: Import, do_import: Callable[[], Any]) -> Any:
+        module = _provider(request.module, request.members)
+        if module is None or (stack := target_stack(self._target)) is None:
             return do_import()
-        entry = ProviderImport(module, list(members), stack)
+        entry = ProviderImport(module, list(request.members), stack)
         self.imports.append(entry)
         try:
             if len(self.imports) - 1 == self._interrupt_at:
@@ -66,13 +50,6 @@ class ImportWatch:
         except BaseException as error:
             entry.error = error
             raise
-
-
-def absolute_name(name: str, package: str | None) -> str:
-    try:
-        return importlib.util.resolve_name(name, package)
-    except ImportError:  # the import itself will say so
-        return name
 
 
 def _provider(module: str, members: Iterable[str]) -> str | None:
@@ -131,15 +108,15 @@ class ProxyWatch:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._enabled_at: list[Place] | None = None
-        for module, name in (("paddle", "enable_compat"), ("paddle.compat", "enable_torch_proxy")):
+        for dotted in (proxy.NEW_PROXY_NAMES[0], proxy.OLD_PROXY_NAMES[0]):
+            module, _, name = dotted.rpartition(".")
             namespace = vars(sys.modules[module])
             if name in namespace:
                 namespace[name] = self._noting(namespace[name])
 
     @property
     def left_global_at(self) -> list[Place] | None:
-        is_global = any(getattr(finder, "_globally_enabled", False) for finder in sys.meta_path)
-        return self._enabled_at if is_global else None
+        return self._enabled_at if proxy.is_global() else None
 
     def _noting(self, enable: Callable[..., None]) -> Callable[..., None]:
         def noted(*args: Any, **kwargs: Any) -> None:

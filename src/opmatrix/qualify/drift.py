@@ -69,22 +69,24 @@ def drift_results(real: Seen, fake: Seen, backend: Backend) -> Iterator[Result]:
             summary = f"{counted(len(ours), 'name')} found, {counted(len(ours) - unread, 'signature')} the same"
             yield _drift(name, lines, summary, backend)
         else:
-            yield Result(name, "not run", backend, "the real one does not load here")
+            yield Result(name, "not run", backend, "the real one does not load here", step="fakes")
 
 
 def _agreement(name: str, found: object, should: object, backend: Backend, evidence: str = "") -> Result:
     data = {"found": found, "expected": should}
     if found == should:
-        return Result(name, "passed", backend, str(found or "unavailable, as expected"), data=data)
+        return Result(name, "passed", backend, str(found or "unavailable, as expected"), data=data, step="imports")
     summary = f"expected {should or 'none'}, found {found or 'none'}"
-    return Result(name, "failed", backend, summary, f"{summary}\n{evidence}".strip(), data)
+    return Result(name, "failed", backend, summary, f"{summary}\n{evidence}".strip(), data, step="imports")
 
 
 def _drift(name: str, lines: list[str], alike: str, backend: Backend) -> Result:
     if not lines:
-        return Result(name, "passed", backend, alike)
+        return Result(name, "passed", backend, alike, step="fakes")
     summary = f"the fake has drifted in {counted(len(lines), 'place')}: {lines[0]}"
-    return Result(name, "failed", backend, summary, "\n".join([*lines, "", _DRIFT_ADVICE]), {"drift": lines})
+    return Result(
+        name, "failed", backend, summary, "\n".join([*lines, "", _DRIFT_ADVICE]), {"drift": lines}, step="fakes"
+    )
 
 
 def _observation_drift(real: Seen, fake: Seen) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 import opmatrix
@@ -19,10 +18,11 @@ from opmatrix.matrix.inject.simulation import simulate
 from opmatrix.matrix.inject.staging import show_only, stage
 from opmatrix.matrix.observation import observe
 from opmatrix.qualify.drift import signatures_of
+from opmatrix.report.model import Result
 
 
-def doctor(timeout: float, host: str | None) -> list[dict[str, Any]]:
-    return [asdict(result) for result in examine(timeout, host=host).results]
+def doctor(timeout: float, host: str | None) -> list[Result]:
+    return examine(timeout, host=host).results
 
 
 def look_at_installed(host: str | None) -> dict[str, Any]:
@@ -30,10 +30,10 @@ def look_at_installed(host: str | None) -> dict[str, Any]:
         return {**_look(own_only=False), "capability": hardware.capability()}
 
 
-def look_at_fakes(candidates: list[list[str]], capability: list[int]) -> Iterator[dict[str, Any]]:
+def look_at_fakes(candidates: list[list[str]], capability: tuple[int, int]) -> Iterator[dict[str, Any]]:
     """Each set of fakes in turn, injected over the real packages, on a host like this one."""
     import_paddle()
-    host = Host("this host", (capability[0], capability[1]), "GPU")
+    host = Host("this host", capability, "GPU")
     for distributions in candidates:
         site = stage(tuple(distributions))
         with isolated([]):

@@ -68,12 +68,8 @@ def parts_of(cell: Cell) -> list[str]:
 
 def unchecked(wanted: dict[str, Wanted], results: Sequence[Result]) -> list[Wanted]:
     """The user's choices of which no kernel was checked. Paddle's own attention does not qualify a wheel."""
-    ran = [result.name for result in results if "/checks/" in result.name and result.status != "not run"]
-    return [
-        wanted[part]
-        for part, provider in _PROVIDERS.items()
-        if wanted[part].chosen and not any(f"[{provider}]" in name for name in ran)
-    ]
+    ran = {result.provider for result in results if result.step == "checks" and result.status != "not run"}
+    return [wanted[part] for part, provider in _PROVIDERS.items() if wanted[part].chosen and provider not in ran]
 
 
 def wanted_packages(checkout: Path, pins: Sequence[str], wheels: Sequence[Path], *, fakes: bool) -> dict[str, Wanted]:

@@ -28,14 +28,14 @@ from opmatrix.report.redaction import redact_record, safe
 from opmatrix.report.terminal import print_verdict, result_line
 
 # The doctor's imports and pytest's checks each have a deadline of their own; this one is only a last resort.
-_STAGE_SECONDS = 24 * 3600
+_STEP_SECONDS = 24 * 3600
 
 COMMAND = "nox -s gpu"
 _NAME_WIDTH = len("neither+flash_mask/imports")
 
 
 @dataclass
-class Stages:
+class Steps:
     """`host` names the simulated machine of a rehearsal. `context` collects what the checks say of their providers."""
 
     cell: Cell
@@ -51,14 +51,15 @@ class Stages:
         return "fake" if self.host else "real"
 
     def doctor(self) -> Iterator[Result]:
-        finished = self._call(inside.doctor, self.timeout, self.host, timeout=_STAGE_SECONDS)
+        finished = self._call(inside.doctor, self.timeout, self.host, timeout=_STEP_SECONDS)
         if not finished.ok:
             yield self._died("doctor", finished)
             return
-        for result in (Result(**fields) for fields in finished.messages[0]):
+        for result in finished.answer:
             # What the cell does not hold is no news.
             if result.data.get("status") != "absent":
-                yield replace(result, name=f"doctor/{result.name}", backend="fake" if self.host else result.backend)
+                backend = "fake" if self.host else result.backend
+                yield replace(result, name=f"doctor/{result.name}", backend=backend, step="doctor")
 
     def imports(self) -> Iterator[Result]:
         # Twice the deadline, because this imports both APIs and then every other provider.
@@ -68,7 +69,7 @@ class Stages:
             return
         real = installed.messages[0]
         if real["capability"] is None:
-            yield Result("imports", "failed", self.backend, "Paddle sees no GPU; the doctor's results say why")
+            yield self._obstacle("imports", "Paddle sees no GPU; the doctor's results say why")
             return
         candidates = drift.candidates(self.cell)
         injected = self._call(inside.look_at_fakes, candidates, real["capability"], timeout=2 * self.timeout)
@@ -86,7 +87,7 @@ class Stages:
             f"--junitxml={record_file.with_suffix('.xml')}",
         ]
         command += self.pytest_options
-        finished = process.start(command, timeout=_STAGE_SECONDS, env=self._variables(), cwd=self.checkout).wait()
+        finished = process.start(command, timeout=_STEP_SECONDS, env=self._variables(), cwd=self.checkout).wait()
         log.write_text(finished.output)
         try:
             record = read_json(record_file)
@@ -94,7 +95,7 @@ class Stages:
             yield self._died("checks", finished)
             return
         self.context = record.context
-        yield from (replace(result, name=f"checks/{result.name}") for result in record.results)
+        yield from (replace(result, name=f"checks/{result.name}", step="checks") for result in record.results)
         # Nothing ran, or pytest failed for a reason that is in no result.
         if not record.count("failed") and not (finished.ok and record.ok):
             yield self._died("checks", finished)
@@ -108,9 +109,12 @@ class Stages:
         dropped = {"PYTEST_ADDOPTS", *map(order_variable, LOADABLE)}
         return {name: value for name, value in self.environment.variables().items() if name not in dropped}
 
-    def _died(self, name: str, finished: process.Finished) -> Result:
+    def _died(self, step: str, finished: process.Finished) -> Result:
         failure = failure_from_ending(finished)
-        return Result(name, "failed", self.backend, failure.cause, f"{failure.cause}\n{failure.trace}")
+        return self._obstacle(step, failure.cause, f"{failure.cause}\n{failure.trace}")
+
+    def _obstacle(self, step: str, summary: str, detail: str = "") -> Result:
+        return Result(step, "failed", self.backend, summary, detail, step=step, role="obstacle")
 
 
 def dry_run(plan: Plan, out: Console) -> Record:
@@ -119,14 +123,20 @@ def dry_run(plan: Plan, out: Console) -> Record:
         script = "\n".join(plan.recipe(cell).script())
         out.print(f"### {cell.name}, in a new environment", style="bold")
         out.print(script, end="\n\n")
-        results.append(Result(f"{cell.name}/install", "not run", _backend(plan), "a dry run", script))
+        results.append(
+            Result(
+                f"{cell.name}/install", "not run", _backend(plan), "a dry run", script, cell=cell.name, step="install"
+            )
+        )
     return redact_record(Record(COMMAND, results, _context(plan)))
 
 
 def run(plan: Plan, out: Console) -> Record:
     if not plan.machine.gpus:
         summary = f"no GPU, so nothing was downloaded: {plan.machine.why_no_gpu}. Try --dry-run or --rehearse sm100."
-        record = redact_record(Record(COMMAND, [Result("host", "failed", "real", summary)], plan.machine.as_context()))
+        record = redact_record(
+            Record(COMMAND, [Result("host", "failed", "real", summary, role="obstacle")], plan.machine.as_context())
+        )
         out.print(result_line(record.results[0]))
         return record
     context = _context(plan)
@@ -138,10 +148,10 @@ def run(plan: Plan, out: Console) -> Record:
     for cell in plan.cells:
         for step, found in _qualify(cell, plan, base, context["cells"][cell.name], out):
             out.print(result_line(_outcome_of_step(f"{cell.name}/{step}", found), _NAME_WIDTH))
-            results += [replace(result, name=f"{cell.name}/{result.name}") for result in found]
+            results += [replace(result, name=f"{cell.name}/{result.name}", cell=cell.name) for result in found]
     for entry in unchecked(plan.wanted, results):
         summary = f"no kernel of {entry.argument} was checked. It needs a cell that builds, and a GPU that it supports."
-        results.append(Result(f"qualified/{entry.name}", "failed", _backend(plan), summary))
+        results.append(Result(f"qualified/{entry.name}", "failed", _backend(plan), summary, role="finding"))
     record = redact_record(Record(COMMAND, results, context))
     show_failures(record.results, out)
     out.print()
@@ -160,20 +170,20 @@ def _qualify(
         status: Status = "not run" if obstacle.impossible and not plan.requires(cell) else "failed"
         summary = f"{obstacle.kind}: {obstacle.summary}"
         detail = f"{summary}\n{obstacle.detail}".strip()
-        yield "install", [Result("install", status, backend, summary, detail, {"kind": obstacle.kind})]
+        yield "install", [Result("install", status, backend, summary, detail, {"kind": obstacle.kind}, step="install")]
         return
     if base:
         recipe.environment.share(base)
     facts["packages"] = {name: str(package.version) for name, package in sorted(packages.items())}
     held = ", ".join(str(packages[name]) for name in OURS if name in packages)
-    yield "install", [Result("install", "passed", backend, held, data={"commands": recipe.script()})]
+    yield "install", [Result("install", "passed", backend, held, data={"commands": recipe.script()}, step="install")]
 
-    stages = Stages(cell, recipe.environment, plan.checkout, plan.host, plan.options.timeout, plan.pytest_options)
-    for stage in (stages.doctor, stages.imports, stages.checks):
-        with out.status(f"{cell.name}: {stage.__name__}"):
-            found = list(stage())
-        yield stage.__name__, found
-    facts["checks"] = stages.context
+    steps = Steps(cell, recipe.environment, plan.checkout, plan.host, plan.options.timeout, plan.pytest_options)
+    for step, ask in {"doctor": steps.doctor, "imports": steps.imports, "checks": steps.checks}.items():
+        with out.status(f"{cell.name}: {step}"):
+            found = list(ask())
+        yield step, found
+    facts["checks"] = steps.context
 
 
 def _outcome_of_step(name: str, results: list[Result]) -> Result:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
+from opmatrix.report.migration import labelled
 from opmatrix.report.model import Record, Result, Status
 from opmatrix.text import flatten
 
@@ -23,13 +23,11 @@ CHANGES: dict[str, Status] = {
 # Less than this is within what another order of summation gives.
 GROWTH_FACTOR = 1.1
 GROWTH_FLOOR = 0.01
-_COMMANDS_WITH_OBSTACLES = ("check", "pytest -m gpu", "doctor", "nox -s gpu")
-# The doctor's findings, and the gpu session's, that have a result only while something is wrong.
-_FINDING = re.compile(r"(?:^|/doctor/)(?:requirements/|copies/|installs/|metadata/|paddle/builds)|^qualified/")
 
 
 def compare(old: Record, new: Record) -> Record:
     """One result for each name in either record, with its kind of change in `data["change"]`."""
+    old, new = labelled(old), labelled(new)
     before, after = ({result.name: result for result in record.results} for record in (old, new))
     results = []
     for name in {**before, **after}:
@@ -44,21 +42,11 @@ def compare(old: Record, new: Record) -> Record:
 
 
 def _stand_in(was: Result, new: Record) -> Result:
-    """For a name that the new record lacks."""
-    name = was.name
-    if was.status != "passed" and new.command in _COMMANDS_WITH_OBSTACLES and _is_cleared(name, new):
-        return Result(name, "passed", "real")
-    causes = [result.summary for result in new.results if result.name in (name.partition("/")[0], "host")]
-    return Result(name, "not run", "real", causes[0] if causes else "it is not in the new record")
-
-
-def _is_cleared(name: str, new: Record) -> bool:
-    """An obstacle, such as an operator that does not load, is one result in place of those that it prevented."""
-    finding = _FINDING.search(name)
-    # A finding is gone only if its cell was looked at again.
-    scope = name[: finding.start()] if finding else re.sub(r"(?<![^/])(?:required/|host$)", "", name).rstrip("/")
-    starts = (f"{scope}/", f"{scope}[") if scope else ""
-    return any(result.name.startswith(starts) and result.status == "passed" for result in new.results)
+    """For a name that the new record lacks. An obstacle or a finding is gone only if its place was looked at again."""
+    if was.role and was.status != "passed" and any(now.status == "passed" and was.covers(now) for now in new.results):
+        return Result(was.name, "passed", "real")
+    causes = (now.summary for now in new.results if now.role == "obstacle" and now.covers(was))
+    return Result(was.name, "not run", "real", next(causes, "it is not in the new record"))
 
 
 def _change(was: Result | None, now: Result) -> tuple[str, str]:

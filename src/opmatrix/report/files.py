@@ -15,7 +15,7 @@ from typing import Any, get_args
 from opmatrix import __version__
 from opmatrix.errors import UsageError
 from opmatrix.report import markdown
-from opmatrix.report.model import Backend, Record, Result, Status
+from opmatrix.report.model import LABELS, Backend, Record, Result, Status
 from opmatrix.report.redaction import redact_record
 from opmatrix.text import one_line, plain
 
@@ -33,7 +33,9 @@ def write_json(record: Record, path: str | Path) -> None:
         "command": record.command,
         "ok": record.ok,
         "context": record.context,
-        "results": [vars(result) for result in record.results],
+        "results": [
+            {key: value for key, value in vars(result).items() if value is not None} for result in record.results
+        ],
     }
     _write(Path(path), json.dumps(_strict(document), indent=2, allow_nan=False) + "\n")
 
@@ -101,9 +103,10 @@ def _result(entry: object, number: int) -> Result:
                 raise ValueError(f"'{key}' is {one_line(repr(entry.get(key)), 60)}, not one of {', '.join(valid)}")
         summary, detail = _field(entry, "summary", str, ""), _field(entry, "detail", str, "")
         name, data = _field(entry, "name", str), _field(entry, "data", dict, {})
+        labels = {label: _field(entry, label, str) for label in LABELS if entry.get(label) is not None}
     except ValueError as error:
         raise ValueError(f"in result {number}, {error}") from None
-    return Result(name, entry["status"], entry["backend"], summary, detail, data)
+    return Result(name, entry["status"], entry["backend"], summary, detail, data, **labels)
 
 
 def _field(entry: dict[str, Any], key: str, kind: type, default: object = None) -> Any:

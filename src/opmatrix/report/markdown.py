@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from opmatrix.report.model import Record, verdict
+from opmatrix.report.model import Record, verdict_line
 from opmatrix.text import flatten, one_line, plain
 
 # GitHub drops a job summary of more than 1 MiB.
@@ -14,7 +14,7 @@ _FIRST = {"failed": 0, "not run": 1, "passed": 2}
 
 
 def render(record: Record) -> str:
-    lines = [f"# {code(f'opmatrix {record.command}')}", "", f"**{verdict(record)}**", ""]
+    lines = [f"# {code(f'opmatrix {record.command}')}", "", f"**{verdict_line(record)}**", ""]
     if facts := list(flatten(record.context)):
         lines += ["| Context | Value |", "|---|---|", *(_row(code(key), code(value)) for key, value in facts), ""]
     if record.results:

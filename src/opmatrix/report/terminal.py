@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opmatrix.report.model import Record, Result, Status, verdict
+from opmatrix.report.model import Record, Result, Status, verdict_line
 from opmatrix.text import one_line, plain
 
 __all__ = ["STYLES", "console", "print_detail", "print_verdict", "result_line", "verdict"]
@@ -37,8 +38,16 @@ def print_detail(out: Console, result: Result) -> None:
     out.print(plain(result.detail or result.summary))
 
 
-def print_verdict(out: Console, record: Record) -> None:
-    out.print(verdict(record), style=STYLES["passed" if record.ok else "failed"])
+def print_verdict(out: Console, record: Record, facts: str = "") -> None:
+    out.print(verdict_line(record, facts), style=STYLES["passed" if record.ok else "failed"])
+
+
+def verdict(record: Record) -> str:
+    """The verdict in the words of 0.1.0, for programs that match on them."""
+    line = re.sub(
+        r"(?:,|(?<=nothing ran):) ((?:partly )?on fakes|0 passed, 0 failed.*)$", r" (\1)", verdict_line(record)
+    )
+    return line.replace("PASSED:", "OK:")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], out: Console | None = None) -> None:
@@ -52,9 +61,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], out: Con
     options = out.options if out.is_terminal else out.options.update_width(max(out.width, _LOG_WIDTH))
     for line in out.render_lines(table, options, pad=False):
         out.print("".join(segment.text for segment in line).rstrip())
-
-
-def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """For our own words only: nothing is escaped."""
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)

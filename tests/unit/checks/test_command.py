@@ -40,7 +40,7 @@ def test_an_honest_implementation_passes_and_the_record_says_what_was_checked(ch
     assert run.status == 0
     assert "1/7 passed   flashmask_attention/rows/1" in run.text
     assert "Not run:\n  flashmask_attention/trap\n    runs on fakes only: traps the device" in run.text
-    assert run.text.endswith("OK: 6 passed, 0 failed, 1 not run\n")
+    assert run.text.endswith("PASSED: 6 passed, 0 failed, 1 not run\n")
     context = run.record["context"]
     assert (context["backend"], context["seed"], context["hardware"]["gpus"]) == ("impl", 7, [])
     assert context["versions"]["paddle"] == paddle.__version__
@@ -146,7 +146,7 @@ def test_what_the_simulated_host_rules_out_is_not_run_unless_required(check):
 def test_a_record_of_fakes_says_so_and_hashes_the_whole_library(check):
     run = check("deep_ep", "--backend", "fake", "--provider", "old", "--case", "rows/1")
     subject = run.record["context"]["subjects"]["deep_ep"]
-    assert run.text.endswith("(on fakes)\n")
+    assert run.text.endswith(", on fakes\n")
     assert (subject["provider"], run.record["context"]["hardware"]["simulated"]) == ("old", "sm100")
     assert len({subject["sha256"], subject["package_sha256"], subject["native_sha256"]}) == 3
 

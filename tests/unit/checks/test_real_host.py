@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpu.plan import environment_of_worker
+from opmatrix.checks.pytest_front import environment_of_worker
 
 TESTS = Path(__file__).parents[2]
 CHECK = ["opmatrix", "check", "--provider", "paddle"]

@@ -39,8 +39,8 @@ def test_importing_opmatrix_needs_the_standard_library_only():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["opmatrix"]
 
 
-def test_the_package_lists_its_interface_and_has_no_other_names():
-    assert {"load", "resolve", "Unavailable", "flash_attention_version"} <= set(dir(opmatrix))
+def test_the_package_lists_its_interface_and_refuses_a_mistyped_name():
+    assert set(opmatrix.__all__) <= set(dir(opmatrix))
     with pytest.raises(AttributeError, match="laod"):
         opmatrix.laod  # noqa: B018
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import opmatrix.nox
-from opmatrix.matrix.install import runner
+from opmatrix.matrix.install import environments
 from opmatrix.matrix.install.environments import Environment
 
 TEST = """
@@ -30,7 +30,7 @@ def session(tmp_path, monkeypatch):
     (tmp_path / "test_it.py").write_text(TEST)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
-    monkeypatch.setattr(runner, "ensure_base", lambda folder, requirements: Environment(Path(sys.prefix)))
+    monkeypatch.setattr(environments, "ensure_base", lambda folder, requirements: Environment(Path(sys.prefix)))
     return SimpleNamespace(name="matrix", cache_dir=tmp_path, env={"WANTED": "new"}, log=print, error=error)
 
 
@@ -39,7 +39,7 @@ def test_one_failing_cell_fails_the_session_and_the_table_shows_both(session, tm
     with pytest.raises(Quit, match=r"Failed cells: old$"):
         opmatrix.nox.matrix(session, "test_it.py")
     assert "assert 'old' == 'new'" in capsys.readouterr().out
-    summary = (tmp_path / "summary.md").read_text()
+    summary = (tmp_path / "summary.md").read_text().replace("`", "")
     assert "| new | unavailable | new | new | FA2 | 1 passed |" in summary
     assert "| old | unavailable | old | old | FA2 | FAILED: 1 failed |" in summary
 

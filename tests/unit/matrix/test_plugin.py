@@ -165,7 +165,7 @@ def test_an_unmarked_suite_is_imported_and_run_in_each_chosen_cell(pytester):
             "*2 passed*",
             "*GPU (10, 3)",
             "*2 passed*",
-            "FAILED in old-sm90, old-sm103, of 4 scenarios, on fakes",
+            "FAILED: old-sm90, old-sm103, of 4 scenarios, on fakes",
         ]
     )
 
@@ -174,14 +174,14 @@ def test_an_unmarked_suite_is_imported_and_run_in_each_chosen_cell(pytester):
 def test_xdists_workers_enter_the_cell_too(pytester):
     result = pytester.runpytest_subprocess("-n1", "--opmatrix-cell=new")
     assert result.ret == 0
-    result.stdout.fnmatch_lines(["*2 passed*", "PASSED in 1 scenario, on fakes"])
+    result.stdout.fnmatch_lines(["*2 passed*", "PASSED: 1 scenario, on fakes"])
 
 
 def test_a_suite_that_skips_everything_in_a_cell_does_not_pass(pytester):
     pytester.makepyfile("import pytest\ndef test_it(): pytest.importorskip('paddlefleet_ops')")
     result = pytester.runpytest("--opmatrix-cell=new", "--opmatrix-cell=neither")
     assert result.ret != 0
-    result.stdout.fnmatch_lines(["FAILED in neither-sm100, of 2 scenarios*"])
+    result.stdout.fnmatch_lines(["FAILED: neither-sm100, of 2 scenarios*"])
 
 
 def test_a_wrong_cell_for_the_suite_is_a_usage_error(pytester):

@@ -46,7 +46,7 @@ def test_merging_fails_a_missing_cell_and_keeps_a_failure():
     assert rows["both"] == ["unavailable", "old", "old", "FA2", "3 passed"]
     assert rows["old"][-1] == "FAILED: no test ran"
     assert rows["new"] == ["?", "?", "?", "?", "FAILED: never ran"]
-    assert runner.verdict(record).startswith("FAILED: 1 of 8")
+    assert (record.ok, record.count("passed"), len(record.results)) == (False, 1, 8)
 
 
 def test_a_reused_folder_holds_only_the_new_cell_and_sees_the_base(tmp_path):

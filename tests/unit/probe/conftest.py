@@ -1,33 +1,10 @@
 import json
-import os
-import posix
-import sys
 import textwrap
 from types import SimpleNamespace
 
 import pytest
 
 from opmatrix.cli import main
-from opmatrix.probe import runner
-
-
-@pytest.fixture(autouse=True)
-def _measure_coverage_in_the_first_job_only(monkeypatch):
-    """Tracing makes a scenario three times slower, and the baselines reach no other lines."""
-    run_jobs, run_trial = runner.run_jobs, runner.run_trial
-
-    def run_jobs_sparingly(target, jobs):
-        def trial(target_fields, scenario_fields, interrupt_at):
-            if (scenario_fields, interrupt_at) != (vars(jobs[0][0]), jobs[0][1]):
-                sys.settrace(None)
-                os._exit = posix._exit
-            return run_trial(target_fields, scenario_fields, interrupt_at)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(runner, "run_trial", trial if sys.gettrace() and runner._can_fork() else run_trial)
-            return run_jobs(target, jobs)
-
-    monkeypatch.setattr(runner, "run_jobs", run_jobs_sparingly)
 
 
 @pytest.fixture

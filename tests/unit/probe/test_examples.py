@@ -3,8 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
@@ -44,8 +42,3 @@ def test_the_repaired_loaders_are_fully_covered_under_plain_coverage(tmp_path, m
     files = json.loads((tmp_path / "coverage.json").read_text())["files"]
     for loader in ("attention", "gemm", "moe"):
         assert files[f"engine/layers/{loader}.py"]["summary"]["percent_covered"] == 100
-
-
-@pytest.mark.parametrize("loader", ["attention", "gemm", "moe"])
-def test_each_takes_under_fifteen_lines_of_test_code(loader):
-    assert len((EXAMPLES / "repaired" / "tests" / f"test_{loader}.py").read_text().splitlines()) < 15

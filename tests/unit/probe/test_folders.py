@@ -306,6 +306,6 @@ def test_a_library_is_imported_once_but_for_the_parts_that_ask_the_cell(probe, t
 
 
 def test_a_folder_is_probed_without_forks_too(probe, monkeypatch):
-    monkeypatch.setattr(runner, "_can_fork", lambda: False)
+    monkeypatch.setattr(runner, "can_fork", lambda: False)
     monkeypatch.setattr(runner.process, "spawn", runner.process.fork)
     assert probe({"gemm.py": BARE}, ".", ONE).findings == {("swallowed-interrupt", "gemm.py:3", "new-sm100")}

@@ -172,7 +172,7 @@ def test_bad_configuration_names_the_file_and_the_key(probe, table, message):
 
 def test_where_cuda_may_have_started_a_fresh_interpreter_is_used(tmp_path, monkeypatch):
     (tmp_path / "loader.py").write_text(SOUND)
-    monkeypatch.setattr(runner, "_can_fork", lambda: False)
+    monkeypatch.setattr(runner, "can_fork", lambda: False)
     monkeypatch.delattr(runner.process, "fork")
     target = Target("loader", "loader", None, [str(tmp_path)], timeout=120)
     assert runner.run_jobs(target, [(Scenario("old"), None)])[0].held == {"deep_ep": "old"}

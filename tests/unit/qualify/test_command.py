@@ -5,9 +5,9 @@ import shlex
 import pytest
 
 from opmatrix.commands import gpu as options
+from opmatrix.commands.gpu import main
 from opmatrix.doctor.packages import OURS
 from opmatrix.matrix.distributions import CHECKOUT, read_toml
-from opmatrix.qualify.__main__ import main
 from opmatrix.qualify.plan import Plan
 from opmatrix.qualify.recipe import unchecked, wanted_packages
 from opmatrix.report.model import Result
@@ -120,9 +120,9 @@ def test_which_cells_must_run(tools, words, required):
 @pytest.mark.parametrize(("status", "names"), [("not run", ["paddlefleet-ops"]), ("passed", [])])
 def test_a_chosen_wheel_is_not_qualified_by_paddles_own_kernels(status, names):
     results = [
-        Result("new/checks/flashmask_attention[paddle]/exact", "passed", "real"),
-        Result("new/fakes/signatures/deep_gemm[new]", "passed", "real"),
-        Result("new/checks/deep_gemm[new]/exact", status, "real"),
+        Result("new/checks/flashmask_attention[paddle]/exact", "passed", "real", step="checks", provider="paddle"),
+        Result("new/fakes/signatures/deep_gemm[new]", "passed", "real", step="fakes", provider="new"),
+        Result("new/checks/deep_gemm[new]/exact", status, "real", step="checks", provider="new"),
     ]
     wanted = wanted_packages(CHECKOUT, ["ops=0.3.0", "paddle=3.3.1"], [], fakes=False)
     assert [entry.name for entry in unchecked(wanted, results)] == names

@@ -114,20 +114,20 @@ def test_the_command_shows_both_what_was_swapped_and_what_came_of_it(run):
         "What differs between the runs:\n  versions.paddlefleet-ops: 1.0 -> 1.1",
         "New failure:\n  deep_gemm/a: why",
         "Margin grew:\n  deep_gemm/b: margin 0.200 -> 0.900",
-        "FAILED, the new run is worse (new failure: 1, margin grew: 1)\n",
+        "FAILED: the new run is worse (new failure: 1, margin grew: 1)\n",
     ]
     assert read_json(done.file).command == "compare"
 
 
 def test_a_record_is_no_worse_than_itself_unless_nothing_ran(run):
     assert run(record(result()), record(result())).status == 0
-    assert "nothing ran in either" in run(record(result("not run")), record(result("not run"))).text
+    assert "FAILED: nothing ran: run in neither: 1" in run(record(result("not run")), record(result("not run"))).text
 
 
 def test_a_fake_is_never_passed_off_as_the_real_thing(run):
     done = run(record(result(backend="fake"), backend="fake"), record(result(), backend="real"))
     assert "Caution: The backends differ" in done.text
-    assert done.text.endswith("on fakes)\n")
+    assert done.text.endswith(", on fakes\n")
 
 
 def test_hashes_are_shortened_on_the_terminal_only(run):

@@ -7,13 +7,14 @@ import functools
 import gc
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.subject import Subject, open_subject
 from opmatrix.checks.target import Settings, Target
-from opmatrix.checks.trial import Trial
-from opmatrix.child.ranks import JoinedRanks, LeftEarly, RankError, Ranks, launched_ranks
+from opmatrix.checks.trial import Report, Trial
+from opmatrix.child.rank_worker import LeftEarly
+from opmatrix.child.ranks import JoinedRanks, RankError, Ranks, launched_ranks
 
 # A real buffer is slow to make, so each rank keeps one of each kind, with room for the largest usual case.
 _LARGEST_ROW_BYTES = 2 * 8192
@@ -21,7 +22,6 @@ _USUAL_LOW_LATENCY = (256, 7168)
 _RANKS_ON_A_NODE = 8
 _QUEUE_PAIRS_ACROSS_NODES = 24
 _buffers: dict[str, tuple[object, Any]] = {}
-Report = dict[str, Any]
 
 # The ranks give up first, so that the result names the one that stalled.
 _SHARE_OF_TIMEOUT = 0.8
@@ -137,6 +137,14 @@ class Rank:
 Body = Callable[[Rank, Any], object]
 
 
+class _Heard(NamedTuple):
+    """From one rank. It is `unfinished` if it failed before the end of the body."""
+
+    report: Report
+    stages_passed: int
+    unfinished: bool = False
+
+
 class Pool(contextlib.ExitStack):
     """One set of ranks at a time, since on GPUs each holds the first devices."""
 
@@ -144,22 +152,22 @@ class Pool(contextlib.ExitStack):
         super().__init__()
         self._subject = subject
         self._settings = settings
-        self._ranks: Ranks[Report] | JoinedRanks[Report] | None = None
+        self._ranks: Ranks[_Heard] | JoinedRanks[_Heard] | None = None
 
     def run(self, trial: Trial, count: int, body: Body, case: Any) -> None:
         ranks = self._ranks_of(count)
         try:
-            reports = ranks.call(self._subject.target, self._settings, trial.case, body, case)
+            answers = ranks.call(self._subject.target, self._settings, trial.case, body, case)
         except RankError as error:
             raise CheckFailed(error.summary, error.output, kind="hang" if error.stalled else "crash") from None
-        heard = [(rank, report) for rank, report in enumerate(reports) if report is not None]
-        if self._subject.device == "gpu" and any("unfinished" in report for _, report in heard):
+        heard = [(rank, answer) for rank, answer in enumerate(answers) if answer is not None]
+        if self._subject.device == "gpu" and any(answer.unfinished for _, answer in heard):
             self.close()
             self._ranks = None
-        for rank, report in sorted(heard, key=lambda each: _precedence(each[1])):
-            trial.absorb(report, f"rank {rank}")
+        for rank, answer in sorted(heard, key=lambda each: _precedence(each[1])):
+            trial.absorb(answer.report, f"rank {rank}")
 
-    def _ranks_of(self, count: int) -> Ranks[Report] | JoinedRanks[Report]:
+    def _ranks_of(self, count: int) -> Ranks[_Heard] | JoinedRanks[_Heard]:
         if self._ranks is not None and self._ranks.count == count:
             return self._ranks
         subject, timeout = self._subject, self._settings.timeout * _SHARE_OF_TIMEOUT
@@ -182,7 +190,7 @@ def on_ranks(count: int, body: Body) -> Callable[[Trial, Any], None]:
     return lambda trial, case: trial.shared.run(trial, count, body, case)
 
 
-def _serve(subject: Subject, group: Any, target: Target, settings: Settings, id: str, body: Body, case: Any) -> Report:
+def _serve(subject: Subject, group: Any, target: Target, settings: Settings, id: str, body: Body, case: Any) -> _Heard:
     rank = Rank(Trial(subject, settings, id), group)
     reached_the_end = False
 
@@ -196,18 +204,18 @@ def _serve(subject: Subject, group: Any, target: Target, settings: Settings, id:
             if rank.mismatch:
                 raise rank.mismatch
 
-    report = {**rank.trial.report(run), "stages_passed": rank.stages_passed}
+    report = rank.trial.report(run)
     if reached_the_end:
-        return report
+        return _Heard(report, rank.stages_passed)
     if "failure" not in report:
-        raise LeftEarly(report)
+        raise LeftEarly(_Heard(report, rank.stages_passed))
     # A real buffer's destructor waits for the other ranks, so GPU ranks are restarted instead.
     if subject.device == "cpu":
         forget_buffers()
-    raise LeftEarly({**report, "unfinished": True}, failure=report["failure"]["summary"])
+    raise LeftEarly(_Heard(report, rank.stages_passed, unfinished=True), failure=report["failure"]["summary"])
 
 
-def _serve_fresh(group: Any, target: Target, *arguments: Any) -> Report:
+def _serve_fresh(group: Any, target: Target, *arguments: Any) -> _Heard:
     return _serve(_subject_for(target), group, target, *arguments)
 
 
@@ -216,7 +224,7 @@ def _subject_for(target: Target) -> Subject:
     return _opened.enter_context(open_subject(target))
 
 
-def _precedence(report: Report) -> tuple[bool, bool, int]:
+def _precedence(heard: _Heard) -> tuple[bool, bool, int]:
     """The earliest wrong answer goes first: it often makes the other ranks raise, or go wrong later."""
-    kind = report.get("failure", {}).get("kind")
-    return kind != "mismatch", kind is None, report["stages_passed"]
+    kind = heard.report["failure"]["kind"] if "failure" in heard.report else None
+    return kind != "mismatch", kind is None, heard.stages_passed

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from opmatrix.errors import UsageError
+from opmatrix.loader import proxy
 from opmatrix.matrix.cells import DEFAULT_HOST, HOSTS
 from opmatrix.matrix.inject import simulation, stubs
 from opmatrix.matrix.inject.isolation import isolated
@@ -115,7 +116,7 @@ def import_paddle() -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No ccache found")
-            importlib.import_module("paddle.compat.proxy")
+            importlib.import_module(proxy.MODULE)
     except ImportError as error:
         raise UsageError(
             f"The fakes run on Paddle 3.3.1 or later, which did not import ({error}). "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 import os
 import sys
@@ -13,6 +12,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from opmatrix.loader import proxy
 from opmatrix.loader.catalog import LOADABLE
 from opmatrix.loader.resolver import empty_cache, order_variable
 from opmatrix.matrix.distributions import top_level_names
@@ -30,7 +30,7 @@ _snapshots: list[dict[str, ModuleType]] = []
 @contextmanager
 def isolated(reload: Sequence[str]) -> Iterator[None]:
     """Paddle must be imported already: what its import does to the process is not ours to undo."""
-    with _environment(), _logging_handlers(), empty_cache(), _torch_proxy_off(), fresh_modules(reload):
+    with _environment(), _logging_handlers(), empty_cache(), proxy.set_aside(), fresh_modules(reload):
         yield
 
 
@@ -66,45 +66,6 @@ def _logging_handlers() -> Iterator[None]:
 def _loggers() -> list[logging.Logger]:
     named = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
-
-
-@contextmanager
-def _torch_proxy_off() -> Iterator[None]:
-    proxy = importlib.import_module("paddle.compat.proxy")
-    finder, parked, blocked = proxy.TORCH_PROXY_FINDER, proxy.TORCH_MODULES_CACHE, proxy.TORCH_PROXY_BLOCKED_MODULES
-
-    def torch_names() -> list[str]:
-        return [name for name in list(sys.modules) if name.startswith("torch") and name.partition(".")[0] == "torch"]
-
-    def switch_off() -> None:
-        """While the proxy is on, the real torch is parked in its cache."""
-        sys.meta_path[:] = [other for other in sys.meta_path if other is not finder]
-        for name in torch_names():
-            if isinstance(sys.modules[name], proxy.ProxyModule):
-                del sys.modules[name]
-        sys.modules.update(parked)
-        parked.clear()
-
-    positions = [index for index, other in enumerate(sys.meta_path) if other is finder]
-    saved_scope, saved_global = set(finder._local_enabled_scope), finder._globally_enabled
-    saved_parked, saved_blocked = dict(parked), set(blocked)
-    saved_torch = {name: sys.modules[name] for name in torch_names()}
-    if not positions:
-        parked.clear()  # stale: Paddle does not empty it when the proxy goes off
-    switch_off()
-    try:
-        yield
-    finally:
-        switch_off()
-        for name in torch_names():
-            if name in saved_parked or sys.modules[name] is None:
-                del sys.modules[name]
-        sys.modules.update(saved_torch)
-        parked.update(saved_parked)
-        blocked.intersection_update(saved_blocked)
-        finder._local_enabled_scope, finder._globally_enabled = saved_scope, saved_global
-        for index in positions:
-            sys.meta_path.insert(index, finder)
 
 
 @contextmanager

@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -17,12 +16,8 @@ from opmatrix.matrix.faults import FAULTS
 from opmatrix.matrix.inject import stubs
 from opmatrix.matrix.inject.injection import inject, installed
 from opmatrix.matrix.scenarios import NO_FAULT, Scenario, combine
-from opmatrix.probe.config import find_config
+from opmatrix.report.model import Record, Result, verdict_line
 from opmatrix.text import counted
-
-if TYPE_CHECKING:
-    import pytest
-
 
 SUITE_VARIABLE = "OPMATRIX_SUITE_SCENARIO"
 Names = str | Iterable[str]
@@ -37,25 +32,17 @@ class Selection:
     stub: Names = ()
     infer_stubs: bool = False
 
-    @classmethod
-    def configured(cls, folder: Path) -> Selection:
-        """With the stubs that the probe would use there, and the scenario that the whole suite runs in, if any."""
-        options, suite = find_config(folder).options, suite_scenario()
-        host, fault = (suite.host, suite.fault) if suite else (DEFAULT_HOST, None)
-        return cls("all", host, fault, (), options.stub, bool(options.infer_stubs))
-
-    @classmethod
-    def from_markers(cls, closest_first: Iterable[pytest.Mark], folder: Path | None = None) -> Selection:
-        """A test's own arguments outrank its class's and its module's. Stubs add to those configured for `folder`."""
+    def with_markers(self, closest_first: Iterable[pytest.Mark]) -> Selection:
+        """A test's own arguments outrank its class's, its module's and the suite's scenario. Stubs add up."""
         arguments: dict[str, Any] = {}
         for marker in reversed(list(closest_first)):
             if marker.args:
                 raise UsageError('The opmatrix marker takes keywords only, such as cells=["old", "new"].')
             for name, value in marker.kwargs.items():
-                arguments[choose("marker argument", name, [field.name for field in fields(cls)])] = value
-        shared = cls.configured(folder) if folder else cls()
-        arguments["stub"] = [*shared.stub, *stubs.checked("stub", arguments.get("stub", ()))]
-        return replace(shared, **arguments)
+                arguments[choose("marker argument", name, [field.name for field in fields(self)])] = value
+        arguments["stub"] = [*self.stub, *stubs.checked("stub", arguments.get("stub", ()))]
+        suite = suite_scenario()
+        return replace(replace(self, hosts=suite.host, faults=suite.fault) if suite else self, **arguments)
 
     def scenarios(self) -> list[Scenario]:
         # Ctrl-C would end the whole test run, as the fatal faults would.
@@ -92,12 +79,13 @@ def _names(chosen: Any, everything: Iterable[str]) -> list[Any]:
     return list(chosen) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else [chosen]
 
 
-def start(config: pytest.Config, arguments: list[str], names: Mapping[str, list[str]]) -> None:
+def run_whole_suite(
+    config: pytest.Config, arguments: list[str], selection: Selection, names: Mapping[str, list[str]]
+) -> None:
     """Call this before any conftest file is imported. `names` holds the cells, hosts and faults that were given.
 
     The run that the user started only starts one run for each scenario, in the same process.
     """
-    selection = Selection.configured(config.rootpath)
     if scenario := suite_scenario():
         cell = ExitStack()
         config.add_cleanup(cell.close)
@@ -125,7 +113,8 @@ class _Starter:
         statuses = {scenario: _run(scenario, list(config.invocation_params.args)) for scenario in self._scenarios}
         failed = ", ".join(scenario.id for scenario, status in statuses.items() if status)
         total = counted(len(statuses), "scenario")
-        print(f"\nFAILED in {failed}, of {total}, on fakes" if failed else f"\nPASSED in {total}, on fakes")
+        results = [Result(at.id, "failed" if status else "passed", "fake") for at, status in statuses.items()]
+        print(f"\n{verdict_line(Record('pytest', results), f'{failed}, of {total}' if failed else total)}")
         return next(filter(None, statuses.values()), 0)
 
 

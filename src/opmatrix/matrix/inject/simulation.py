@@ -13,8 +13,9 @@ from pathlib import Path
 from types import MethodDescriptorType
 from typing import TYPE_CHECKING, Any
 
+from opmatrix.loader import proxy
 from opmatrix.matrix.cells import Host
-from opmatrix.matrix.faults import NEW_PROXY_NAMES, OLD_PROXY_NAMES, Fault
+from opmatrix.matrix.faults import Fault
 from opmatrix.matrix.inject import hearing
 from opmatrix.matrix.inject.hearing import in_paddle
 from opmatrix.matrix.inject.kernels import BUILTIN_MODULES, BuiltinFinder
@@ -219,9 +220,9 @@ def _attention_backends(host: Host) -> Patches:
 
 def _proxy_names() -> Patches:
     """A healthy host has the proxy under both names, whichever this Paddle has."""
-    defined = vars(sys.modules["paddle.compat.proxy"])
+    defined = vars(sys.modules[proxy.MODULE])
     patches = {}
-    for names in zip(NEW_PROXY_NAMES, OLD_PROXY_NAMES, strict=True):
+    for names in zip(proxy.NEW_PROXY_NAMES, proxy.OLD_PROXY_NAMES, strict=True):
         places = [_place(name) for name in names]
         function = next(defined[name] for _, name in places if name in defined)
         patches.update({(owner, name): vars(owner).get(name, function) for owner, name in places})
@@ -231,8 +232,8 @@ def _proxy_names() -> Patches:
 @functools.cache
 def _memoised_proxy_test() -> Patches:
     """The proxy puts this test of a name to all of sys.modules, seven times for each module imported in its scope."""
-    proxy, name = sys.modules["paddle.compat.proxy"], "_is_torch_module"
-    return {(proxy, name): functools.cache(vars(proxy)[name])} if name in vars(proxy) else {}
+    module, name = sys.modules[proxy.MODULE], "_is_torch_module"
+    return {(module, name): functools.cache(vars(module)[name])} if name in vars(module) else {}
 
 
 @functools.cache

@@ -20,7 +20,9 @@ from opmatrix.matrix.inject.own_fleet import is_python_half
 from opmatrix.matrix.marks import MARK, own_attributes
 
 _BUILT = re.compile(r"_?version|_C|\w+_(ops|cpp|cuda|ext|pb2)")
-_IMPORT_MACHINERY = re.compile(r"importlib(\.[\w.]+)?|paddle\.compat\.proxy|opmatrix\.[\w.]*\.(watch|sharing)")
+_IMPORT_MACHINERY = re.compile(
+    r"importlib(\.[\w.]+)?|paddle\.compat\.proxy|opmatrix\.(child\.imports|probe\.(watch|sharing))"
+)
 
 
 def is_unrelated(module: str) -> bool:

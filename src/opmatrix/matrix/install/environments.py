@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
+import fcntl
+import hashlib
 import importlib.metadata
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,6 +77,21 @@ def create(folder: Path) -> Environment:
     return environment
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def shared_base(cache: Path, requirements: Sequence[str] = ()) -> Environment:
+    """One base for all that ask for the same requirements, also at the same time."""
+    folder = cache / f"base-{hashlib.sha256(repr(list(requirements)).encode()).hexdigest()[:8]}"
+    with locked(folder):
+        return ensure_base(folder, requirements)
+
+
 def ensure_base(folder: Path, requirements: Sequence[str] = ()) -> Environment:
     """opmatrix, CPU Paddle, pytest and `requirements`, and nothing else. Reused when it is there."""
     base = Environment(folder.absolute())
@@ -118,11 +136,14 @@ def _own_requirements() -> Iterable[str]:
 def _link_installed_opmatrix(base: Environment) -> None:
     """Use the very copy that is running. Outside site-packages, where --exact would uninstall it through the link."""
     links = base.folder / "linked"
-    shutil.rmtree(links, ignore_errors=True)
-    links.mkdir()
-    for source in (PACKAGE, *PACKAGE.parent.glob("opmatrix-*.dist-info")):
-        (links / source.name).symlink_to(source)
-    (base.site_packages / "opmatrix-linked.pth").write_text(f"{links}\n")
+    sources = {PACKAGE, *PACKAGE.parent.glob("opmatrix-*.dist-info")}
+    # Another session's cell may be importing through them.
+    if {link.readlink() for link in links.glob("*")} != sources:
+        shutil.rmtree(links, ignore_errors=True)
+        links.mkdir()
+        for source in sources:
+            (links / source.name).symlink_to(source)
+        (base.site_packages / "opmatrix-linked.pth").write_text(f"{links}\n")
 
 
 def _text(path: Path) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import platform
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +13,7 @@ from opmatrix import __version__
 from opmatrix.child import process
 from opmatrix.loader.catalog import OPERATORS
 from opmatrix.matrix.cells import CELLS, DEFAULT_HOST
-from opmatrix.matrix.install.environments import ensure_base, make_cell
+from opmatrix.matrix.install.environments import Environment, locked, make_cell
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.report.model import Record, Result
 
@@ -28,33 +27,23 @@ HEADINGS = ("cell", *OPERATORS, "attention", "tests")
 def run_matrix(
     cells: Sequence[str],
     folder: Path,
+    base: Environment,
     pytest_arguments: Sequence[str],
-    requirements: Sequence[str] = (),
     *,
-    env: Mapping[str, str] | None = None,
-    timeout: float = CELL_TIMEOUT,
-    on_result: Callable[[Result], object] = lambda result: None,
+    env: Mapping[str, str],
+    timeout: float,
+    on_result: Callable[[Result], object],
 ) -> Record:
-    folder.mkdir(parents=True, exist_ok=True)
-    folder = folder.absolute()
+    def start(cell: str) -> process.Child:
+        environment = make_cell(CELLS[cell], folder / cell, base)
+        # Cells run side by side, so each has its own cache.
+        options = [f"--opmatrix-cell-report={folder / cell / _REPORT}", "-o", f"cache_dir={folder / cell / 'cache'}"]
+        command = [str(environment.python), "-m", "pytest", *options, *pytest_arguments]
+        return process.start(command, timeout=timeout, env={**environment.variables(), **env, "OPMATRIX_CELL": cell})
+
     results: dict[int, Result] = {}
-    with (folder / "lock").open("w") as lock:
-        # A second run would replace the environments under this one.
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        base = ensure_base(folder / "base", requirements)
-
-        def start(cell: str) -> process.Child:
-            environment = make_cell(CELLS[cell], folder / cell, base)
-            variables = {**environment.variables(), **(env or {}), "OPMATRIX_CELL": cell}
-            # Cells run side by side, so each has its own cache.
-            options = [
-                f"--opmatrix-cell-report={folder / cell / _REPORT}",
-                "-o",
-                f"cache_dir={folder / cell / 'cache'}",
-            ]
-            command = [str(environment.python), "-m", "pytest", *options, *pytest_arguments]
-            return process.start(command, timeout=timeout, env=variables)
-
+    # A second run would replace the environments under this one.
+    with locked(folder):
         for position, finished in process.run_all(partial(start, cell) for cell in cells):
             report = folder / cells[position] / _REPORT
             reported = json.loads(report.read_text()) if report.exists() else None
@@ -67,10 +56,10 @@ def run_matrix(
 def judge(cell: str, finished: process.Finished, reported: dict[str, Any] | None) -> Result:
     problem = _problem(cell, finished, reported)
     if problem:
-        return Result(cell, "failed", "fake", problem, finished.output, reported or {})
+        return Result(cell, "failed", "fake", problem, finished.output, reported or {}, cell=cell)
     assert reported is not None
     counts = ", ".join(f"{count} {outcome}" for outcome, count in sorted(reported["tests"].items()))
-    return Result(cell, "passed", "fake", counts, data=reported)
+    return Result(cell, "passed", "fake", counts, data=reported, cell=cell)
 
 
 def _problem(cell: str, finished: process.Finished, reported: dict[str, Any] | None) -> str | None:
@@ -92,13 +81,6 @@ def _problem(cell: str, finished: process.Finished, reported: dict[str, Any] | N
 
 def rows(record: Record) -> list[list[str]]:
     return [_row(result) for result in record.results]
-
-
-def verdict(record: Record) -> str:
-    cells = f"{record.count('passed')} of {len(record.results)} cells passed"
-    return (
-        f"{'PASSED' if record.ok else 'FAILED'}: {cells}. Fakes show how code loads, not that real kernels are right."
-    )
 
 
 def merge(records: Iterable[Record]) -> Record:

@@ -1,1 +1,0 @@
-"""The checks as pytest tests: on real kernels with `-m gpu`, or on fakes with `--rehearse HOST` as well."""
