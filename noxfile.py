@@ -8,6 +8,7 @@ With COVERAGE=1 in the environment, the sessions leave data for `nox -s coverage
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -20,142 +21,174 @@ sys.path.insert(0, str(ROOT / "src"))
 
 import opmatrix.nox  # noqa: E402
 from opmatrix.matrix.cells import CELLS  # noqa: E402
-from opmatrix.matrix.install.environments import uv  # noqa: E402
+from opmatrix.matrix.install.environments import Environment, shared_base, uv  # noqa: E402
 
-nox.options.default_venv_backend = "uv"
+nox.options.default_venv_backend = "none"
 nox.options.error_on_missing_interpreters = True
 nox.options.allow_parallel = True
-nox.options.sessions = ["lint", "tests", "matrix"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+# Version 0.1.0.
+LAST_RELEASE = "95dc9d977177b9adca2d79733233bad0c099b6bb"
 COVERAGE_FOLDER = ROOT / "build" / "coverage"
-MEASURING = os.environ.get("COVERAGE") == "1"
+# Hypothesis is not used there, and its plugin would import it once in every cell.
+IN_A_CELL = ("-q", "--tb=short", "-p", "no:hypothesispytest")
 # Without bytecode, every import of Paddle takes four times as long.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
-@nox.session(venv_backend="none")
+@nox.session
 def matrix(session: nox.Session) -> None:
     """Install each cell's fakes in an environment of its own, and test it. One cell: -- new+flash_mask"""
-    measure_coverage(session)
-    # Hypothesis is not used there, and its plugin would import it once in every cell.
-    arguments = ["tests/matrix", "-q", "--tb=short", "-p", "no:hypothesispytest"]
-    opmatrix.nox.matrix(session, *arguments, requirements=["coverage>=7.13"] if MEASURING else [])
+    opmatrix.nox.matrix(session, "tests/matrix", *IN_A_CELL)
 
 
-@nox.session(venv_backend="none")
-def consumers(session: nox.Session) -> None:
-    """PaddleFormers, unchanged, in an installed cell and under the probe."""
-    install_consumers(session)
-    opmatrix.nox.matrix(session, "tests/consumers", "-q", "--tb=short", cells=["new+flash_mask"])
+@nox.session(default=False, tags=["cell"])
+@opmatrix.nox.each_cell
+def cell(session: nox.Session, cell: str) -> None:
+    """One cell of the matrix."""
+    opmatrix.nox.matrix(session, "tests/matrix", *IN_A_CELL, cells=[cell])
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Everything that runs on a CPU in one environment, injected cells included."""
     measure_coverage(session)
-    run_pytest(session, *(session.posargs or ["tests/unit"]))
+    run(session, "pytest", "-n", "auto", *(session.posargs or ["tests/unit"]))
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff, mypy and the direction of imports."""
-    install(session, ".[nox]", "pytest", *nox.project.dependency_groups(PROJECT, "lint"))
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy", "src", "noxfile.py", "benchmarks")
+    run(session, "ruff", "check")
+    run(session, "ruff", "format", "--check")
+    run(session, "mypy", "src", "noxfile.py", "benchmarks")
     # One at a time, since several fakes install a package of the same name.
     for pyproject in sorted(ROOT.glob("fakes/*/pyproject.toml")):
-        session.run("mypy", str(pyproject.parent.relative_to(ROOT)))
-    session.run("lint-imports")
+        run(session, "mypy", str(pyproject.parent.relative_to(ROOT)))
+    run(session, "lint-imports", "--no-logo")
 
 
-@nox.session(venv_backend="micromamba|mamba|conda")
+@nox.session(default=False, venv_backend="micromamba|mamba|conda")
 def workflows(session: nox.Session) -> None:
     """actionlint on the GitHub workflows."""
     session.conda_install("actionlint", channel="conda-forge")
     session.run("actionlint")
 
 
-@nox.session
+@nox.session(default=False)
+def consumers(session: nox.Session) -> None:
+    """PaddleFormers, unchanged, in an installed cell and under the probe."""
+    run_consumers(session)
+
+
+@nox.session(default=False)
 def rehearse(session: nox.Session) -> None:
-    """The bodies of `pytest -m gpu` on fakes, and the gpu session against a folder of fake wheels."""
+    """`pytest -m gpu` on fakes, and the gpu session on fake wheels. Only the first, with its options: -- --case ID"""
     measure_coverage(session)
-    run_pytest(session, "-m", "gpu", "tests/gpu", "--rehearse=sm90", *session.posargs)
-    session.run("pytest", "-n", "auto", "-m", "gpu", "tests/gpu", "--rehearse=sm100", *session.posargs)
+    for host in ("sm90", "sm100") if session.posargs else ():
+        run(session, "pytest", "-n", "auto", "-m", "gpu", "tests/gpu", f"--rehearse={host}", *session.posargs)
     if not session.posargs:
-        session.run("pytest", "tests/qualify")
+        run(session, "pytest", "tests/rehearsal")
 
 
-@nox.session
+@nox.session(default=False)
 def mutants(session: nox.Session) -> None:
-    """Every planted bug is caught, and honest kernels raise no alarm."""
-    measure_coverage(session)
-    run_pytest(session, "tests/mutants", *session.posargs)
+    """Every planted bug is caught, and correct kernels raise no alarm."""
+    run(session, "pytest", "tests/mutants", *session.posargs)
 
 
-@nox.session(venv_backend="venv")
+@nox.session(default=False, venv_backend="venv")
 def torch(session: nox.Session) -> None:
     """The tensor bridge and the adapters on PyTorch, in an environment without Paddle."""
-    measure_coverage(session)
     # pip rather than uv, so that a CPU build offered by the machine's pip configuration is taken.
-    session.install("torch==2.13.0", "--editable", ".[torch]", *nox.project.dependency_groups(PROJECT, "test"))
+    session.install("--no-compile", "torch==2.13.0", "--editable", ".[torch]", "pytest")
     # By file, since other test modules import Paddle when they are collected.
     files = [str(path) for path in sorted(ROOT.glob("tests/unit/*/test_*.py")) if "mark.torch" in path.read_text()]
     session.run("pytest", "-m", "torch", *files, *session.posargs)
 
 
-@nox.session
+@nox.session(default=False)
 def package(session: nox.Session) -> None:
-    """As a user meets it: installed from a wheel, an sdist and git, and by the manual's own commands."""
-    run_pytest(session, *(session.posargs or ["tests/package"]))
+    """As a user meets it: installed from a wheel, and by the manual's own commands."""
+    run(session, "pytest", *(session.posargs or ["tests/package"]))
 
 
-@nox.session(allow_parallel=False)
+@nox.session(default=False, allow_parallel=False)
 def coverage(session: nox.Session) -> None:
-    """Combine what the other sessions measured; hold changed lines to 80%. Compare with: -- REVISION"""
-    install(session, ".", "coverage>=7.13", "diff-cover>=9")
+    """Combine what was measured; hold the lines changed since the last release to 80%. Or since: -- REVISION"""
     session.env["COVERAGE_FILE"] = str(COVERAGE_FOLDER / ".coverage")
     # Lists the files that nothing imported, which diff-cover would otherwise pass over.
-    session.run("coverage", "run", "--source=src,fakes", os.devnull)
-    session.run("coverage", "combine", "--quiet", str(COVERAGE_FOLDER))
-    session.run("coverage", "report")
-    session.run("coverage", "report", "--include=src/opmatrix/loader/*", "--fail-under=100")
-    session.run("coverage", "xml", "-o", "build/coverage.xml")
-    base = session.posargs[0] if session.posargs else "origin/main"
-    session.run("diff-cover", "build/coverage.xml", f"--compare-branch={base}", "--fail-under=80")
+    run(session, "coverage", "run", "--source=src,fakes", os.devnull)
+    run(session, "coverage", "combine", "--quiet", str(COVERAGE_FOLDER))
+    run(session, "coverage", "report")
+    run(session, "coverage", "report", "--include=src/opmatrix/loader/*", "--fail-under=100")
+    run(session, "coverage", "xml", "-o", "build/coverage.xml")
+    base = session.posargs[0] if session.posargs else LAST_RELEASE
+    run(session, "diff-cover", "build/coverage.xml", f"--compare-branch={base}", "--fail-under=80")
 
 
-@nox.session(allow_parallel=False)
+@nox.session(default=False)
+def soak(session: nox.Session) -> None:
+    """The long forms of tests that the other sessions run in short."""
+    folders = ("tests/unit", "tests/mutants", "tests/rehearsal")
+    run(session, "pytest", "-n", "auto", "-m", "soak", *folders)
+    run_consumers(session, "-m", "soak")
+
+
+@nox.session(default=False, venv_backend="uv")
+@nox.parametrize("resolution", ["lowest-direct", "highest"], ids=["lowest", "highest"])
+def versions(session: nox.Session, resolution: str) -> None:
+    """The unit tests on the lowest or the highest versions that our requirements allow."""
+    tools = nox.project.dependency_groups(PROJECT, "test")
+    session.install("--exact", "--upgrade", f"--resolution={resolution}", "--editable", ".[cpu,nox]", *tools)
+    session.run("pytest", "-n", "auto", *(session.posargs or ["tests/unit"]))
+
+
+@nox.session(default=False, venv_backend="uv", allow_parallel=False, tags=["gpu"])
 def gpu(session: nox.Session) -> None:
     """On a CUDA host: build the five real cells and check the real kernels. Options: -- --help"""
-    install(session, ".[nox]")
+    # --exact, because a reused environment would keep what is no longer listed.
+    session.install("--exact", "--editable", ".[nox]")
     session.run("python", "-m", "opmatrix.qualify", *session.posargs)
 
 
-@nox.session(allow_parallel=False)
+@nox.session(default=False, venv_backend="uv", allow_parallel=False)
 def bench(session: nox.Session) -> None:
     """Each speed target beside its baseline. Some rows only: -- probe inject"""
-    install(session, ".[cpu,nox]")
+    session.install("--exact", "--editable", ".[cpu,nox]")
     install_consumers(session)
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 
-@nox.session(venv_backend="none")
+@nox.session(default=False)
 def cells(session: nox.Session) -> None:
-    """Print the cells for a workflow's matrix."""
+    """Print the cells, for a workflow with one job for each."""
     print(f"cells={json.dumps(list(CELLS))}")
 
 
-@nox.session(venv_backend="none")
+@nox.session(default=False)
 def table(session: nox.Session) -> None:
     """One table and one verdict from the JSON records of single cells: -- FILE..."""
     opmatrix.nox.merged_matrix(session, session.posargs)
 
 
-def install(session: nox.Session, project: str, *others: str) -> None:
-    # --exact, because a reused environment would keep what is no longer listed.
-    session.install("--exact", "--editable", project, *others)
+def run(session: nox.Session, tool: str, *arguments: str) -> None:
+    base = development_environment(session.cache_dir.absolute())
+    variables = {name: base.variables()[name] for name in ("PATH", "VIRTUAL_ENV")}
+    session.run(base.python.with_name(tool), *arguments, env=variables, external=True)
+
+
+@functools.cache
+def development_environment(cache: Path) -> Environment:
+    """Paddle and our tools, installed and compiled once for all sessions."""
+    tools = nox.project.dependency_groups(PROJECT, "test", "lint")
+    return shared_base(cache / "opmatrix", [*PROJECT["project"]["optional-dependencies"]["nox"], *tools])
+
+
+def run_consumers(session: nox.Session, *arguments: str) -> None:
+    install_consumers(session)
+    opmatrix.nox.matrix(session, "tests/consumers", *IN_A_CELL, *arguments, cells=["new+flash_mask"])
 
 
 def install_consumers(session: nox.Session) -> None:
@@ -166,14 +199,9 @@ def install_consumers(session: nox.Session) -> None:
     session.env["PYTHONPATH"] = str(folder)
 
 
-def run_pytest(session: nox.Session, *arguments: str) -> None:
-    install(session, ".[cpu,nox]", *nox.project.dependency_groups(PROJECT, "test"))
-    session.run("pytest", "-n", "auto", *arguments)
-
-
 def measure_coverage(session: nox.Session) -> None:
-    """Coverage then starts by itself in every Python process of an environment that holds it."""
-    if MEASURING:
+    """Coverage then starts by itself in pytest and its workers. tests/conftest.py says how far it follows them."""
+    if os.environ.get("COVERAGE") == "1":
         COVERAGE_FOLDER.mkdir(parents=True, exist_ok=True)
         session.env["COVERAGE_PROCESS_START"] = str(ROOT / "pyproject.toml")
         session.env["COVERAGE_FILE"] = str(COVERAGE_FOLDER / ".coverage")

@@ -1,24 +1,47 @@
-"""Leaves out the tests that need a GPU or PyTorch, and declares the options of tests/gpu.
+"""Leaves out the tests that are run on request, declares the options of tests/gpu, and keeps coverage cheap.
 
 tests/matrix runs under this file in minimal environments, so it imports pytest alone.
 """
 
 import os
+import posix
 import sys
 
 import pytest
 from _pytest.mark.expression import Expression
 
-OPT_IN_MARKERS = ("gpu", "torch")
+OPT_IN_MARKERS = ("gpu", "torch", "soak")
+# A probe forks for each scenario. Tracing makes each three times slower, and the later ones reach few other lines.
+MEASURED_FORKS = 3
+forks = 0
 
 
-def flush_coverage():
-    """Or each of some thousand forks would write all that its parent has measured."""
-    if measuring := "coverage" in sys.modules and sys.modules["coverage"].Coverage.current():
-        measuring.save()
+def measuring():
+    return "coverage" in sys.modules and sys.modules["coverage"].Coverage.current()
 
 
-os.register_at_fork(before=flush_coverage)
+def before_fork():
+    global forks
+    forks += 1
+    # Or the fork would write again all that its parent has measured.
+    if forks <= MEASURED_FORKS and measuring():
+        measuring().save()
+
+
+def in_fork():
+    if forks > MEASURED_FORKS and measuring():
+        sys.settrace(None)
+        os._exit = posix._exit
+
+
+os.register_at_fork(before=before_fork, after_in_child=in_fork)
+
+
+def pytest_runtest_setup():
+    """A program that a test starts is not measured, unless the test sets this variable again."""
+    global forks
+    forks = 0
+    os.environ.pop("COVERAGE_PROCESS_START", None)
 
 
 def pytest_addoption(parser):

@@ -38,7 +38,8 @@ def matrix(
     arguments = _parser(session, cells).parse_args(session.posargs)
 
     try:
-        cells = list(dict.fromkeys(choose("cell", name, CELLS) for name in arguments.cells or cells))
+        offered = [choose("cell", name, CELLS) for name in cells]
+        cells = list(dict.fromkeys(choose("cell", name, offered) for name in arguments.cells or offered))
         session.log(f"Installing and testing: {', '.join(cells)}")
         cache = session.cache_dir.absolute() / "opmatrix"
         record = runner.run_matrix(

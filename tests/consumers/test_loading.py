@@ -41,9 +41,13 @@ def test_every_module_that_names_paddlefleet_or_an_operator_imports():
         assert Path(module.__file__) == FOLDER / file
 
 
-def test_the_probe_judges_every_module_that_imports_an_operator(tmp_path):
+WHERE_THEY_SHOW = "--host sm100 --fault none --fault undefined-symbol --fault no-builtin-deep-gemm"
+
+
+@pytest.mark.parametrize("scenarios", [WHERE_THEY_SHOW, pytest.param("", marks=pytest.mark.soak)], ids=["some", "all"])
+def test_the_probe_judges_every_module_that_imports_an_operator(tmp_path, scenarios):
     command = [sys.executable, "-m", "opmatrix", "probe", "./paddleformers", "--json", tmp_path / "probe.json"]
-    done = subprocess.run(command, cwd=FOLDER, capture_output=True, text=True)
+    done = subprocess.run([*command, *scenarios.split()], cwd=FOLDER, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
     results = json.loads((tmp_path / "probe.json").read_text())["results"]
     assert [result["name"] for result in results if result["status"] == "not run"] == []

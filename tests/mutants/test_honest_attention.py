@@ -1,4 +1,4 @@
-"""Honest kernels raise no alarm: five of them, on at least 200 different generated cases each."""
+"""Honest kernels raise no alarm: five of them, and in a soak on at least 200 different generated cases each."""
 
 import zlib
 
@@ -13,6 +13,7 @@ from opmatrix.checks.suites import select
 from opmatrix.checks.target import Settings
 
 CASES_EACH = 200
+pytestmark = pytest.mark.parametrize("share", [0.1, pytest.param(1, marks=pytest.mark.soak)])
 
 
 def variant(name, settings, **where):
@@ -30,21 +31,21 @@ KERNELS = [
 ]
 
 
-def soak(subject, name, examples):
+def soak(subject, name, examples, share):
     (check,) = select([SUITE], "quick", ["generated/calls"])[SUITE.operator]
-    with Session(SUITE, subject, Settings(seed=zlib.crc32(name.encode()), examples=examples)) as session:
+    with Session(SUITE, subject, Settings(seed=zlib.crc32(name.encode()), examples=round(share * examples))) as session:
         result = session.run(check)
     assert result.status == "passed", result.detail
-    assert int(result.data["notes"]["cases"][0]) >= CASES_EACH
+    assert int(result.data["notes"]["cases"][0]) >= CASES_EACH * (share if share == 1 else share / 2)
     print(result.summary)
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
-def test_a_tiled_kernel_raises_no_alarm(kernel):
+def test_a_tiled_kernel_raises_no_alarm(kernel, share):
     with planted(SUITE.operator, kernel) as subject:
-        soak(subject, kernel.name, examples=230)
+        soak(subject, kernel.name, 230, share)
 
 
-def test_whole_matrices_in_paddles_float32_raise_no_alarm():
+def test_whole_matrices_in_paddles_float32_raise_no_alarm(share):
     # It has no windows or block masks, so more cases are passed over.
-    soak(implementation(SUITE.operator, plain_attention.flashmask_attention), "plain", examples=270)
+    soak(implementation(SUITE.operator, plain_attention.flashmask_attention), "plain", 270, share)

@@ -26,7 +26,8 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_an_honest_kernel_raises_no_alarm(name):
+@pytest.mark.parametrize("share", [0.1, pytest.param(1, marks=pytest.mark.soak)])
+def test_an_honest_kernel_raises_no_alarm(name, share):
     product, tile, presentation = KERNELS[name]
     subject = Kernel(product, tile).subject(**presentation)
     seed = zlib.crc32(name.encode())
@@ -39,9 +40,9 @@ def test_an_honest_kernel_raises_no_alarm(name):
     distinct_cases = 0
     for task, count in EXAMPLES.items():
         [check] = select([SUITE], "quick", [f"generated/{task}"])["deep_gemm"]
-        with Session(SUITE, subject, Settings(seed=seed, examples=count)) as session:
+        with Session(SUITE, subject, Settings(seed=seed, examples=round(share * count))) as session:
             result = session.run(check)
         assert result.status == "passed", result.detail or result.summary
         distinct_cases += int(result.data["notes"]["cases"][0])
         print(task, result.summary)
-    assert distinct_cases * len(KERNELS) >= 1000
+    assert distinct_cases * len(KERNELS) >= 1000 * share

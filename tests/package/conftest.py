@@ -40,4 +40,4 @@ def copy_checkout():
 
 @pytest.fixture(scope="session")
 def nox(run):
-    return lambda *words, **options: run(sys.executable, "-m", "nox", *words, **options)
+    return lambda *words, **options: run(sys.executable, "-m", "nox", "--script-mode", "none", *words, **options)

@@ -1,6 +1,8 @@
-"""A wheel, an sdist and a git URL each install outside the checkout, and work there."""
+"""A wheel, an sdist and a git URL install the same files, which work outside the checkout."""
 
 import shutil
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -13,9 +15,10 @@ DOWNSTREAM_NOXFILE = """
 import nox
 import opmatrix.nox
 
-@nox.session(venv_backend="none")
-def matrix(session):
-    opmatrix.nox.matrix(session, "tests/test_attention.py", "tests/test_installed.py")
+@nox.session(venv_backend="none", allow_parallel=True)
+@opmatrix.nox.each_cell
+def cell(session, cell):
+    opmatrix.nox.matrix(session, "tests/test_attention.py", "tests/test_installed.py", cells=[cell])
 """
 INSTALLED_TEST = """
 import sys
@@ -26,20 +29,41 @@ def test_the_cell_is_really_installed(opmatrix_cell):
 """
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_an_installed_package_works(kind, tmp_path, run, copy_checkout):
-    source = copy_checkout(tmp_path / "source")
+@pytest.fixture(scope="module")
+def source(tmp_path_factory, copy_checkout):
+    return copy_checkout(tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    environments.uv("build", "--wheel", "--out-dir", source.with_name("dist"), source)
+    return next(source.with_name("dist").glob("*.whl"))
+
+
+@pytest.mark.parametrize("kind", ["sdist", "git"])
+def test_an_sdist_and_a_git_url_install_the_files_of_the_wheel(kind, source, wheel, tmp_path, run):
     if kind == "git":
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
         for words in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
             run("git", *words, cwd=source)
         address = f"git+{source.as_uri()}"
     else:
-        environments.uv("build", f"--{kind}", "--out-dir", tmp_path / "dist", source)
+        environments.uv("build", "--sdist", "--out-dir", tmp_path / "dist", source)
         address = next((tmp_path / "dist").glob("opmatrix-*")).as_uri()
+    site = tmp_path / "site"
+    environments.uv(
+        "pip", "install", "--python", sys.executable, "--no-deps", "--target", site, f"opmatrix @ {address}"
+    )
+
+    with zipfile.ZipFile(wheel) as archive:
+        wanted = {name: archive.read(name) for name in archive.namelist() if not name.endswith("/RECORD")}
+    assert {name: (site / name).read_bytes() for name in wanted} == wanted
+    assert {str(file.relative_to(site)) for file in (site / "opmatrix").rglob("*") if file.is_file()} <= set(wanted)
+
+
+def test_the_wheel_works_outside_the_checkout(wheel, tmp_path, run):
     environment = environments.create(tmp_path / "env")
-    environment.install(f"opmatrix[cpu,nox] @ {address}")
-    shutil.rmtree(source)
+    environment.install(f"opmatrix[cpu,nox] @ {wheel.as_uri()}")
     project = shutil.copytree(EXAMPLES / "repaired", tmp_path / "project")
 
     def use(*command, status=0):
@@ -57,8 +81,11 @@ def test_an_installed_package_works(kind, tmp_path, run, copy_checkout):
     assert "absent" in use("opmatrix", "doctor")
     assert "6 passed" in use("pytest", "tests/test_moe.py")
 
-    if kind == "wheel":
-        (project / "noxfile.py").write_text(DOWNSTREAM_NOXFILE)
-        (project / "tests" / "test_installed.py").write_text(INSTALLED_TEST)
-        assert "PASSED: 1 of 1 cells" in use("nox", "-s", "matrix", "--", "new+flash_mask")
-        assert "FAILED: 1 failed" in use("nox", "-s", "matrix", "--", "old", status=1)
+    (project / "noxfile.py").write_text(DOWNSTREAM_NOXFILE)
+    (project / "tests" / "test_installed.py").write_text(INSTALLED_TEST)
+    # Both at once, from no environments, on one base. The test needs the new layout.
+    printed = use("nox", "-j", "2", "-s", "cell(new+flash_mask)", "cell(old)", status=1)
+    assert "cell(new+flash_mask): success" in printed
+    assert "cell(old): failed" in printed
+    assert "FAILED: 1 failed" in printed
+    assert len(list(project.glob(".nox/.cache/opmatrix/base-*/bin"))) == 1

@@ -41,15 +41,6 @@ def changed(subject, method, replacement):
     )
 
 
-@pytest.mark.parametrize(("provider", "host", "not_run"), [("new", "sm100", 1), ("paddle", "sm90", 8)])
-def test_both_flavours_pass_on_two_ranks(provider, host, not_run):
-    cases = ["normal", "low-latency", "buffer", "refusals", "reports", "layer", "generated"]
-    with open_subject(Target("deep_ep", "fake", provider, host=host)) as subject:
-        results = run(subject, *cases, examples=3)
-    assert [result.detail for result in results if result.status == "failed"] == []
-    assert sum(result.status == "not run" for result in results) == not_run
-
-
 def test_a_rank_that_raises_alone_is_named_and_the_next_check_runs(fork):
     def fails_without_tokens(honest, buffer, x, **options):
         if not isinstance(x, tuple) and x.shape[0] == 0:

@@ -16,16 +16,6 @@ from opmatrix.checks.suites import select
 from opmatrix.checks.target import Target
 from opmatrix.errors import UsageError
 
-BLACKWELL_ONLY = {
-    "exact/float32-output",
-    "layout/packed-scales",
-    "layout/packed-wide-scales",
-    "add/bias",
-    "contiguous/packed-scales",
-    "masked/packed-scales",
-    "reports/scales-with-a-mantissa",
-}
-
 
 def run(subject, *cases):
     with Session(SUITE, subject) as session:
@@ -43,16 +33,6 @@ def only(**functions):
 @pytest.fixture
 def kernel():
     return Kernel(dequantised_first)
-
-
-@pytest.mark.parametrize(("host", "left_out"), [("sm90", BLACKWELL_ONLY), ("sm100", set())])
-def test_the_fake_passes_all_that_its_gpu_supports(host, left_out):
-    with open_subject(Target("deep_gemm", "fake", host=host)) as subject:
-        results = run(subject)
-
-    assert [results[id].detail for id in having("failed", results)] == []
-    assert having("not run", results) == left_out
-    assert ("strided a and b" in results["add/strided-tails"].data.get("not_run", {})) == (host == "sm90")
 
 
 def test_a_gpu_without_kernels_runs_nothing_not_even_the_helpers():

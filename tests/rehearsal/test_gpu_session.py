@@ -11,6 +11,9 @@ import pytest
 
 from opmatrix.matrix.cells import REAL_CELLS
 from opmatrix.qualify.rehearsal import make_index
+from opmatrix.report.files import read_json
+from opmatrix.report.migration import labelled
+from opmatrix.report.model import Record, Result
 from staged import nvidia_smi
 
 
@@ -38,23 +41,36 @@ def session(tmp_path, monkeypatch):
     return session
 
 
-def test_every_cell_is_built_and_qualified(session, tmp_path):
-    run = session("--rehearse", "sm100")
+WINNERS = dict(zip(REAL_CELLS, ["old", "new", "old", None, None], strict=True))
+
+
+@pytest.mark.parametrize("cells", [["both"], pytest.param([], marks=pytest.mark.soak)], ids=["both", "all"])
+def test_a_cell_is_built_and_qualified(session, tmp_path, cells):
+    run = session("--rehearse", "sm100", *(f"--cell={cell}" for cell in cells))
+    cells = cells or list(REAL_CELLS)
     assert run.status == 0, run.output
     assert {result["backend"] for result in run.results.values()} == {"fake"}
     passed = [name for name, result in run.results.items() if result["status"] == "passed"]
-    for cell in REAL_CELLS:
+    for cell in cells:
         for step in ("install", "doctor/loader", "imports/", "fakes/observations", "fakes/signatures/", "checks/"):
             assert any(name.startswith(f"{cell}/{step}") for name in passed), f"{cell}/{step}"
 
     for operator in ("flashmask_attention", "deep_gemm", "deep_ep"):
-        winners = [run.results[f"{cell}/imports/{operator}"]["data"]["found"] for cell in REAL_CELLS]
-        assert winners == ["old", "new", "old", None, None]
+        winners = [run.results[f"{cell}/imports/{operator}"]["data"]["found"] for cell in cells]
+        assert winners == [WINNERS[cell] for cell in cells]
         assert any(name.startswith(f"both/checks/{operator}[new]/") for name in passed)
-    assert any(name.startswith("neither+flash_mask/checks/flashmask_attention[standalone]/") for name in passed)
-    assert run.context["cells"]["new"]["packages"]["nvidia-cutlass-dsl"] == "4.4.1+opmatrix.fake"
+    standalone = any(name.startswith("neither+flash_mask/checks/flashmask_attention[standalone]/") for name in passed)
+    assert standalone == ("neither+flash_mask" in cells)
+    assert run.context["cells"]["both"]["packages"]["nvidia-cutlass-dsl"] == "4.4.1+opmatrix.fake"
     assert ", on fakes**" in (tmp_path / "r.md").read_text()
-    assert (tmp_path / "cells" / "new" / "checks.xml").exists()
+    assert (tmp_path / "cells" / "both" / "checks.xml").exists()
+
+    # The labels are the parts of the names, so a record of 0.1.0 compares as a new one does.
+    record = read_json(tmp_path / "r.json")
+    bare = [Result(each.name, each.status, each.backend) for each in record.results]
+    assert [each.labels for each in labelled(Record(record.command, bare)).results] == [
+        each.labels for each in record.results
+    ]
 
 
 def test_a_wheel_that_differs_from_its_fake_fails_and_names_what_drifted(session, index, tmp_path):

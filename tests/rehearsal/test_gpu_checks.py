@@ -1,0 +1,63 @@
+"""`pytest -m gpu` on fakes: every check passes, and only those are left out that the host or the provider lacks."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from opmatrix.report.files import read_json
+
+ROOT = Path(__file__).parents[2]
+BLACKWELL_ONLY = {
+    "exact/float32-output",
+    "layout/packed-scales",
+    "layout/packed-wide-scales",
+    "add/bias",
+    "contiguous/packed-scales",
+    "masked/packed-scales",
+    "reports/scales-with-a-mantissa",
+}
+
+
+def rehearse(folder, host, *options, measured=False):
+    file = folder / "record.json"
+    options = ["--rehearse", host, "-v", "-p", "no:cacheprovider", f"--record={file}", *options]
+    coverage = (
+        {"COVERAGE_PROCESS_START": str(ROOT / "pyproject.toml")} if measured and "COVERAGE_FILE" in os.environ else {}
+    )
+    argv = [sys.executable, "-m", "pytest", "-m", "gpu", "tests/gpu", *options]
+    done = subprocess.run(argv, cwd=ROOT, env={**os.environ, **coverage}, text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    record = read_json(file)
+    assert {result.backend for result in record.results} == {"fake"}
+    return record.results, done.stdout
+
+
+def not_run(results, operator, provider):
+    own = [result for result in results if (result.operator, result.provider) == (operator, provider)]
+    assert any(result.status == "passed" for result in own)
+    return {result.check for result in own if result.status == "not run"}
+
+
+def test_blackwell_runs_the_fork_and_the_built_ins_with_deep_ep_on_one_worker(tmp_path):
+    results, printed = rehearse(tmp_path, "sm100", "-n", "2", measured=True)
+    assert not_run(results, "deep_gemm", "new") == set()
+    assert len(not_run(results, "flashmask_attention", "new")) == 10
+    assert len(not_run(results, "flashmask_attention", "paddle")) == 14
+    for provider, lacking in (("new", 1), ("paddle", 8)):
+        assert sum(check.startswith("2-ranks/") for check in not_run(results, "deep_ep", provider)) == lacking
+    assert len(set(re.findall(r"\[(gw\d)\].* PASSED .*\[deep_ep\[", printed))) == 1
+
+
+# Of deep_ep's checks only the layer, which multiplies, depends on the host.
+@pytest.mark.parametrize("deep_ep", ["2-ranks/layer", pytest.param("deep_ep", marks=pytest.mark.soak)])
+def test_hopper_runs_all_but_what_is_for_blackwell(tmp_path, deep_ep):
+    results, _ = rehearse(tmp_path, "sm90", "--case=flashmask_attention", "--case=deep_gemm", f"--case={deep_ep}")
+    assert not_run(results, "deep_gemm", "new") == BLACKWELL_ONLY
+    for provider in ("new", "paddle"):
+        assert "2-ranks/layer/prefill" not in not_run(results, "deep_ep", provider)
+    (tails,) = [result for result in results if result.name == "deep_gemm[new]/add/strided-tails"]
+    assert "strided a and b" in tails.data["not_run"]
