@@ -117,7 +117,7 @@ def pytest_options():
 
 
 def sessions():
-    return re.findall(r"^[*-] (\S+) ->", _printed("nox", "--script-mode", "none", "--list"), re.MULTILINE)
+    return re.findall(r"^[*-] (\S+).* ->", _printed("nox", "--script-mode", "none", "--list"), re.MULTILINE)
 
 
 def checks(profile):

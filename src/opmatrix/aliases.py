@@ -83,6 +83,6 @@ class _Alias(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         for home in map(importlib.import_module, self._homes):
             for name, value in vars(home).items():
-                # A submodule's old name may be one of the alias's own.
-                if name == "__all__" or not (name.startswith("__") or isinstance(value, ModuleType)):
+                # Not a module, which could hide an old path below this one.
+                if not (name.startswith("__") or isinstance(value, ModuleType)):
                     setattr(module, name, value)

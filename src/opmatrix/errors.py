@@ -9,6 +9,8 @@ import re
 import traceback
 from collections.abc import Iterable, Sequence
 
+__all__ = ["UsageError"]
+
 
 class UsageError(ValueError):
     """A wrong call. The message names the cause and the next step; commands exit with status 2."""

@@ -10,5 +10,5 @@ runs:
     - uses: actions/setup-python@v6
       with:
         python-version: ${{ inputs.python }}
-    - run: python -m pip install nox
+    - run: python -m pip install --quiet "nox[uv]"
       shell: bash

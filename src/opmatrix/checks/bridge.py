@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from opmatrix.checks import compare
 from opmatrix.checks.failures import CheckFailed, NotRun
 
+__all__ = ["BRIDGES", "Bridge", "Device", "PaddleBridge", "TorchBridge"]
+
 Array = NDArray[Any]
 Tensor = Any
 Device = Literal["cpu", "gpu"]

@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from opmatrix.checks.failures import CheckFailed
 
+__all__ = ["UNCALIBRATED", "exact", "same_dtype", "within"]
+
 Array = NDArray[Any]
 
 UNCALIBRATED = (

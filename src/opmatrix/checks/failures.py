@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from opmatrix.errors import headline
 
+__all__ = ["CheckFailed", "NotRun"]
+
 # mismatch: a wrong answer. raised: the subject raised. error: the check itself broke.
 # crash, hang: the process died or passed its deadline. unavailable: there was nothing sound to check.
 Kind = Literal["mismatch", "raised", "error", "crash", "hang", "unavailable"]

@@ -17,6 +17,8 @@ from opmatrix.checks.trial import Trial
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
+__all__ = ["Check", "Generator", "Suite", "fixed", "generated"]
+
 Case = TypeVar("Case")
 _ID = re.compile(r"[A-Za-z0-9][\w.+=-]*(/[\w.+=-]+)*(@\{.*\})?", re.ASCII)
 

@@ -16,6 +16,8 @@ from opmatrix.checks.trial import Report, Trial
 from opmatrix.report.model import Result, Status
 from opmatrix.text import one_line, plain
 
+__all__ = ["Session", "failed", "not_run"]
+
 # Leaves room for the case and the replay line in a detail that every format shows whole.
 _EXPLANATION_LIMIT = 8_000
 

@@ -22,6 +22,8 @@ from opmatrix.matrix.inject import injection
 from opmatrix.matrix.marks import is_fake
 from opmatrix.report.model import Backend
 
+__all__ = ["Subject", "implementation", "open_subject"]
+
 _INSTALL = {
     "paddle": "Install paddlepaddle-gpu from Paddle's wheel index, or on a CPU opmatrix's \"cpu\" extra",
     "torch": 'Install it, or opmatrix\'s "torch" extra',

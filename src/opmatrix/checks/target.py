@@ -9,6 +9,8 @@ from typing import Literal
 from opmatrix.matrix.cells import DEFAULT_HOST
 from opmatrix.report.model import Backend
 
+__all__ = ["DEFAULT_TIMEOUTS", "Profile", "Settings", "Target", "replay_line"]
+
 Profile = Literal["quick", "full"]
 # Seconds for one operator. Generous, because real kernels are compiled on first use of each shape.
 DEFAULT_TIMEOUTS: dict[Profile, float] = {"quick": 1800.0, "full": 7200.0}

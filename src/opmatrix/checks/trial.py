@@ -17,6 +17,8 @@ from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings
 from opmatrix.errors import headline
 
+__all__ = ["Trial"]
+
 T = TypeVar("T")
 
 

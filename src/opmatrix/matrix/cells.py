@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+__all__ = ["CELLS", "REAL_CELLS", "RUNTIME", "WITH_FLASH_MASK", "Cell"]
+
 # After a fake's folder name, this asks for the build that carries flash_mask.
 WITH_FLASH_MASK = "+flash_mask"
 RUNTIME = "runtime"

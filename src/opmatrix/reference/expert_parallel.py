@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike
 from opmatrix.errors import UsageError
 from opmatrix.reference.expert_parallel_bounds import Array, Bounded, sum_bound
 
+__all__ = ["RANKS_PER_NODE", "Layout", "Routing"]
+
 RANKS_PER_NODE = 8
 
 

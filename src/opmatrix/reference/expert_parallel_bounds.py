@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from opmatrix.errors import UsageError
 
+__all__ = ["Bounded", "fp8_scales", "fp8_values", "pair_rows", "sum_bound"]
+
 Array = NDArray[Any]
 
 _ROUNDOFF = {"bfloat16": 2.0**-8, "float32": 2.0**-24}

@@ -17,6 +17,17 @@ from opmatrix.errors import UsageError, choose
 from opmatrix.reference.gemm_bounds import ACCUMULATORS, ROUNDOFF, error_bound
 from opmatrix.reference.quantise import BLOCK, Array, Quantised, dequantise, with_row_scales
 
+__all__ = [
+    "MAX_ELEMENTS",
+    "MAX_PRODUCTS",
+    "Expected",
+    "contiguous",
+    "dense",
+    "k_grouped",
+    "masked",
+    "refuse_if_too_large",
+]
+
 MAX_PRODUCTS = 2**39
 MAX_ELEMENTS = 2**28
 

@@ -11,6 +11,26 @@ from numpy.typing import ArrayLike, NDArray
 from opmatrix.errors import UsageError
 from opmatrix.reference.attention_visibility import Visibility, check_indices
 
+__all__ = [
+    "MAX_PICTURE_PAIRS",
+    "Mask",
+    "band",
+    "causal",
+    "causal_blockwise",
+    "causal_document",
+    "document",
+    "full",
+    "global_sliding_window",
+    "packed_requests",
+    "prefix_lm_causal",
+    "prefix_lm_document",
+    "qk_sparse",
+    "random_eviction",
+    "shared_question",
+    "sliding_window",
+    "stack",
+]
+
 MAX_PICTURE_PAIRS = 2**26
 
 

@@ -10,6 +10,21 @@ from numpy.typing import ArrayLike, NDArray
 
 from opmatrix.errors import UsageError
 
+__all__ = [
+    "BLOCK",
+    "FP8",
+    "FP8_MAX",
+    "PER_BLOCK",
+    "PER_TOKEN",
+    "Quantised",
+    "count_blocks",
+    "dequantise",
+    "pack_ue8m0",
+    "quantise",
+    "unpack_ue8m0",
+    "with_row_scales",
+]
+
 Array = NDArray[Any]
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)

@@ -19,6 +19,8 @@ from opmatrix.report.model import LABELS, Backend, Record, Result, Status
 from opmatrix.report.redaction import redact_record
 from opmatrix.text import one_line, plain
 
+__all__ = ["SCHEMA", "TOOL", "is_stream", "read_json", "write_json", "write_markdown"]
+
 SCHEMA = 1
 TOOL = "opmatrix"
 _JSON_TYPES: dict[type, str] = {str: "text", list: "a list", dict: "an object"}

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+__all__ = ["Backend", "Record", "Result", "Status", "verdict_line"]
+
 Status = Literal["passed", "failed", "not run"]
 Backend = Literal["fake", "real", "impl"]
 # Neither has a result once it is mended. An obstacle stands in place of the results that it prevented.

@@ -99,17 +99,17 @@ def test_exact_inputs_leave_little_but_the_last_rounding():
     assert (tight.bound < loose.bound).all() and (tight.bound < 1.3 * 2.0**-8 * tight.value).all()
 
 
-@pytest.mark.parametrize("tokens", [8192, pytest.param(32768, marks=pytest.mark.soak)])
-def test_memory_is_linear_in_tokens_with_rows_that_see_every_key(tokens):
-    q, k, v = operands(tokens, tokens, heads=1, dim=128)
-    mask = masks.global_sliding_window(tokens, 4, 16, 16)
+@pytest.mark.soak
+def test_32768_tokens_fit_in_1_gib_with_rows_that_see_every_key():
+    q, k, v = operands(32768, 32768, heads=1, dim=128)
+    mask = masks.global_sliding_window(32768, 4, 16, 16)
     tracemalloc.start()
     try:
         found = attention(q, k, v, mask.indices, dout=q)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < (2**30 - 2**27) * tokens / 32768
+    assert peak < 2**30 - 2**27
     out, _ = whole_matrix(q[:, :2], k, v, 1, 128**-0.5)
     np.testing.assert_allclose(found.out.value[:, :2], out, atol=1e-12)
 

@@ -190,3 +190,27 @@ def test_a_wrong_call_exits_2_with_advice(check, words, advice):
 def test_a_file_is_never_mistaken_for_an_imported_module_of_its_name(check, tmp_path):
     (tmp_path / "json.py").touch()
     assert "Rename the file" in check("deep_ep", "--device", "cpu", "--impl", "json.py").text
+
+
+RELATIVE = "from . import util\ndef flashmask_attention(x):\n    return util.FACTOR * x\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "folder", "impl"),
+    [
+        ({"pkg/__init__.py": ""}, ".", "pkg/kernel.py"),
+        ({"pkg/__init__.py": ""}, "pkg", "kernel.py:flashmask_attention"),
+        ({}, ".", "pkg/kernel.py"),
+        ({"elsewhere/empty": ""}, "elsewhere", "../pkg/kernel.py"),
+        ({"pkg/kernel.py": "\ufeff" + RELATIVE.replace("\n", "\r\n")}, ".", "pkg/kernel.py"),
+        ({"pkg/ops/kernel.py": RELATIVE.replace("from .", "from .."), "pkg/__init__.py": ""}, ".", "pkg/ops/kernel.py"),
+        # With no relative import it runs as a script does: beside its neighbours, and without its package.
+        ({"pkg/kernel.py": RELATIVE.removeprefix("from . "), "pkg/__init__.py": "1 / 0"}, ".", "pkg/kernel.py"),
+    ],
+)
+def test_a_file_finds_its_neighbours(tmp_path, monkeypatch, files, folder, impl):
+    for name, text in {"pkg/util.py": "FACTOR = 2", "pkg/kernel.py": RELATIVE, **files}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(text.encode())
+    monkeypatch.chdir(tmp_path / folder)
+    assert main(["check", "flashmask_attention", "--impl", impl, "--device", "cpu", "--case", "rows/1"]) == 0

@@ -107,3 +107,12 @@ def test_each_worker_sees_another_gpu_first(monkeypatch, listed, gpus, number, v
     if listed:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
     assert environment_of_worker(number, gpus)["CUDA_VISIBLE_DEVICES"] == visible
+
+
+@FRONTS
+def test_both_fronts_give_up_on_a_provider_that_keeps_crashing(on_host, front):
+    run = on_host(front, "--case", "flashmask_attention/rows", trouble="crash")
+    assert sorted(result["data"].get("kind") or result["summary"] for result in run.results.values()) == [
+        *["crash"] * 3,
+        *["given up after 3 crashes"] * 2,
+    ]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from opmatrix.child import process
+from opmatrix.report.model import Result
 
 
 def is_running(pid):
@@ -53,7 +54,7 @@ def test_an_exception_is_a_traceback_and_a_status():
     assert "ZeroDivisionError" in finished.output
 
 
-def test_a_fresh_interpreter_gets_json_arguments_and_its_temporary_files_are_removed():
+def test_a_fresh_interpreter_gets_its_arguments_and_its_temporary_files_are_removed():
     finished = process.spawn(tempfile.mkdtemp, "-suffix", timeout=60).wait()
     assert finished.ok
     assert finished.messages[0].endswith("-suffix")
@@ -81,3 +82,32 @@ def test_leaving_run_all_early_ends_the_other_children():
     endings.close()
     with pytest.raises(ProcessLookupError):
         os.kill(children[0].pid, 0)
+
+
+@pytest.mark.parametrize("start", [process.fork, process.spawn])
+def test_a_child_answers_requests_until_it_is_dismissed(start):
+    # `requests` is itself a generator, so this child sends back what it gets.
+    child = start(process.requests, timeout=60)
+    for request in (Result("large", "passed", "fake", "x" * 3_000_000), 0):
+        child.send(request)
+        assert child.receive() == request
+    process.dismiss([child], 60)
+    assert child.receive().ok
+
+
+def test_a_child_that_never_reads_does_not_block_its_parent():
+    with process.fork(time.sleep, 600, timeout=0) as child:
+        child.send(bytes(10_000_000))
+        assert child.receive().timed_out
+
+
+def test_a_message_that_a_crash_cut_short_is_not_read():
+    def work():
+        yield "whole"
+        process.tell_parent("cut short")
+        descriptor = process._to_parent.descriptor
+        os.ftruncate(descriptor, os.fstat(descriptor).st_size - 1)
+        os._exit(3)
+
+    finished = process.fork(work, timeout=60).wait()
+    assert (finished.messages, finished.returncode) == (["whole"], 3)

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+import offered
+
 ROOT = Path(__file__).parents[3]
 
 
@@ -28,21 +30,15 @@ def test_the_required_job_passes_on_success_alone(result, monkeypatch):
     assert (subprocess.run(["bash", "-ec", step["run"]]).returncode == 0) == (result == "success")
 
 
-def test_the_workflow_and_the_script_run_the_same_sessions():
-    jobs = workflow("ci.yml")["jobs"]
-    commands = [
-        step["run"] for name, job in jobs.items() if name != "required" for step in job["steps"] if "run" in step
-    ]
-    assert all("nox -s" in command for command in commands)
-    listed = jobs["sessions"]["strategy"]["matrix"]
-    in_workflow = {
-        *re.findall(r"nox -s (\w+)", " ".join(commands)),
-        *listed["session"],
-        *(entry["session"] for entry in listed["include"]),
-    }
+def test_every_session_that_checks_something_runs_in_a_workflow():
+    assert {"run": ".ci/run"}.items() <= workflow("ci.yml")["jobs"]["checks"]["steps"][-1].items()
     in_script = " ".join(re.findall(r"^nox .*?-s ([a-z ]+)", (ROOT / ".ci" / "run").read_text(), re.MULTILINE)).split()
-    # These two only spread the matrix over jobs and gather it again.
-    assert in_workflow - {"cells", "table"} == set(in_script)
+    scheduled = [
+        job["session"] for job in workflow("scheduled.yml")["jobs"]["session"]["strategy"]["matrix"]["include"]
+    ]
+    # The matrix runs every cell, gpu.yml runs gpu, and timings decide nothing in CI.
+    sessions = {name for name in offered.sessions() if not name.startswith("cell")} - {"table", "gpu", "bench"}
+    assert {*in_script, *scheduled} == sessions
 
 
 def test_no_pull_request_reaches_the_gpu_runner():

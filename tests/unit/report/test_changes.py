@@ -144,3 +144,9 @@ def test_records_of_different_commands_are_a_wrong_call(run):
     done = run(record(result()), record(result(), command="doctor"))
     assert done.status == 2
     assert "two records of the same command" in done.text
+
+
+def test_labels_decide_where_a_record_has_them_and_survive_the_file(run):
+    obstacle = Result("any name", "failed", "real", operator="deep_ep", role="obstacle")
+    for operator, status in (("deep_ep", 0), ("deep_gemm", 1)):
+        assert run(record(obstacle), record(Result("b", "passed", "real", operator=operator))).status == status

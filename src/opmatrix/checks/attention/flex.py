@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.nn.attention import flex_attention as flex
 
+__all__ = ["BLOCK_MASK_TILE", "RECOMPILE_LIMIT", "flashmask_attention"]
+
 Tensor = Any
 
 BLOCK_MASK_TILE = 128

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+__all__ = ["fp8_gemm_nt", "m_grouped_fp8_gemm_nt_contiguous", "m_grouped_fp8_gemm_nt_masked"]
+
 Pair = tuple[Any, Any]
 
 _BLOCK = 128

@@ -11,6 +11,8 @@ if _TROUBLE == "abort":
 
 
 def flashmask_attention(x):
+    if _TROUBLE == "crash":
+        os._exit(9)
     if _TROUBLE == "trap" and len(x.array) == 2:
         paddle.trapped = True
     return paddle.Tensor(2 * x.array)
