@@ -130,7 +130,7 @@ def coverage(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def soak(session: nox.Session) -> None:
-    """The long forms of tests that the other sessions run in short."""
+    """Long tests, and the long forms of those that the other sessions run in short."""
     folders = ("tests/unit", "tests/mutants", "tests/rehearsal")
     run(session, "pytest", "-n", "auto", "-m", "soak", *folders)
     run_consumers(session, "-m", "soak")
@@ -183,6 +183,8 @@ def run(session: nox.Session, tool: str, *arguments: str) -> None:
 def development_environment(cache: Path) -> Environment:
     """Paddle and our tools, installed and compiled once for all sessions."""
     tools = nox.project.dependency_groups(PROJECT, "test", "lint")
+    # That version takes seconds to import, in each of a hundred processes. The cells and `versions` still get it.
+    tools += ("ml_dtypes!=0.7.0",)
     return shared_base(cache / "opmatrix", [*PROJECT["project"]["optional-dependencies"]["nox"], *tools])
 
 

@@ -12,6 +12,7 @@ from opmatrix.checks.target import Settings
 from opmatrix.report.model import Result
 
 SETTINGS = Settings(shrink=False, timeout=120)
+_controls: dict[tuple[int, str, str, str], tuple[Suite, Result]] = {}
 
 
 def bugs_of(operator: str) -> list[Bug]:
@@ -27,7 +28,7 @@ def catch(suite: Suite, bug: Bug) -> Result:
         check, result = next((pair for pair in outcomes if pair[1].status == "failed"), (None, None))
     assert check and result, f"{bug.name} passed every check of the quick profile on {bug.host}"
     assert result.data["kind"] == "mismatch", f"{bug.name} is not caught: this is no wrong answer.\n{result.detail}"
-    control = _without_the_bug(suite, check, bug)
+    control = _without_the_bug(suite, check, bug.host, bug.provider)
     assert control.status == "passed", f"{control.name} does not pass without the bug:\n{control.detail}"
     return result
 
@@ -37,7 +38,14 @@ def _quick_profile(suite: Suite, first: str) -> list[Check]:
     return sorted(select([suite], "quick")[suite.operator], key=lambda check: check.id not in likely)
 
 
-def _without_the_bug(suite: Suite, check: Check, bug: Bug) -> Result:
-    honest = Bug("honest", host=bug.host, provider=bug.provider)
-    with planted(suite.operator, honest) as subject, Session(suite, subject, SETTINGS) as session:
-        return session.run(check)
+def _without_the_bug(suite: Suite, check: Check, host: str, provider: str) -> Result:
+    """Once for all the bugs that one check catches."""
+    key = (id(suite), check.id, host, provider)
+    if key not in _controls:
+        with (
+            planted(suite.operator, Bug("honest", host=host, provider=provider)) as subject,
+            Session(suite, subject, SETTINGS) as session,
+        ):
+            # With the suite, so that no other takes its id.
+            _controls[key] = suite, session.run(check)
+    return _controls[key][1]

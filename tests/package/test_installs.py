@@ -86,6 +86,6 @@ def test_the_wheel_works_outside_the_checkout(wheel, tmp_path, run):
     # Both at once, from no environments, on one base. The test needs the new layout.
     printed = use("nox", "-j", "2", "-s", "cell(new+flash_mask)", "cell(old)", status=1)
     assert "cell(new+flash_mask): success" in printed
-    assert "cell(old): failed" in printed
+    assert "cell(old): aborted" in printed
     assert "FAILED: 1 failed" in printed
     assert len(list(project.glob(".nox/.cache/opmatrix/base-*/bin"))) == 1

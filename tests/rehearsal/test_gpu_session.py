@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import zipfile
 from types import SimpleNamespace
 
 import pytest
 
+from opmatrix.commands.gpu import main
 from opmatrix.matrix.cells import REAL_CELLS
 from opmatrix.qualify.rehearsal import make_index
 from opmatrix.report.files import read_json
@@ -23,20 +22,17 @@ def index(tmp_path_factory):
 
 
 @pytest.fixture
-def session(tmp_path, monkeypatch):
+def session(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("UV_OFFLINE", "1")
 
     def session(*options):
         files = ["--folder", tmp_path / "cells", "--json", tmp_path / "r.json", "--markdown", tmp_path / "r.md"]
-        command = [sys.executable, "-m", "opmatrix.qualify", *files, *options]
-        finished = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert (tmp_path / "r.json").exists(), finished.stderr
+        status, printed = main([*map(str, [*files, *options])]), capsys.readouterr()
+        assert (tmp_path / "r.json").exists(), printed.err
         record = json.loads((tmp_path / "r.json").read_text())
         results = {result["name"]: result for result in record["results"]}
-        return SimpleNamespace(
-            status=finished.returncode, output=finished.stdout, results=results, context=record["context"]
-        )
+        return SimpleNamespace(status=status, output=printed.out, results=results, context=record["context"])
 
     return session
 

@@ -78,6 +78,7 @@ def test_a_stalled_rank_is_named_when_its_peer_gives_up_first(fork):
     assert (result.data["kind"], result.summary[:14]) == ("hang", "rank 1 stalled")
 
 
+@pytest.mark.soak
 def test_one_buffer_serves_both_modes_across_nodes(fork):
     [check] = [check for check in checks_for(16) if check.id.endswith("/both-modes")]
     with Session(SUITE, fork) as session:

@@ -102,3 +102,18 @@ def test_presence_runs_no_code_and_ignores_empty_folders(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     names = ["outer_pkg", "outer_pkg.inner", "outer_pkg.empty", "outer_pkg.missing", "hollow_pkg"]
     assert [is_installed(name) for name in names] == [True, True, False, False, False]
+
+
+def test_the_proxys_state_is_told_and_can_be_set_aside():
+    with inject("neither"):
+        assert proxy.state() == "off"
+        paddle.enable_compat(scope={"deep_ep", "cutlass"}, silent=True)
+        assert proxy.state() == "on for cutlass, deep_ep"
+        with proxy.set_aside():
+            paddle.enable_compat(silent=True)
+            assert proxy.state() == "on for every module"
+        with proxy.set_aside():
+            assert proxy.state() == "off"
+            sys.modules["torch.blocked"] = None
+        assert "torch.blocked" not in sys.modules
+        assert proxy.state() == "on for cutlass, deep_ep"
