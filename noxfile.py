@@ -8,6 +8,7 @@ With COVERAGE=1 in the environment, the sessions leave data for `nox -s coverage
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -33,6 +34,8 @@ LAST_RELEASE = "95dc9d977177b9adca2d79733233bad0c099b6bb"
 COVERAGE_FOLDER = ROOT / "build" / "coverage"
 # Hypothesis is not used there, and its plugin would import it once in every cell.
 IN_A_CELL = ("-q", "--tb=short", "-p", "no:hypothesispytest")
+# Until nox ends.
+IN_USE = contextlib.ExitStack()
 # Without bytecode, every import of Paddle takes four times as long.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
@@ -131,7 +134,7 @@ def coverage(session: nox.Session) -> None:
 @nox.session(default=False)
 def soak(session: nox.Session) -> None:
     """Long tests, and the long forms of those that the other sessions run in short."""
-    folders = ("tests/unit", "tests/mutants", "tests/rehearsal")
+    folders = ("tests/unit", "tests/mutants", "tests/rehearsal", "tests/package")
     run(session, "pytest", "-n", "auto", "-m", "soak", *folders)
     run_consumers(session, "-m", "soak")
 
@@ -185,7 +188,9 @@ def development_environment(cache: Path) -> Environment:
     tools = nox.project.dependency_groups(PROJECT, "test", "lint")
     # That version takes seconds to import, in each of a hundred processes. The cells and `versions` still get it.
     tools += ("ml_dtypes!=0.7.0",)
-    return shared_base(cache / "opmatrix", [*PROJECT["project"]["optional-dependencies"]["nox"], *tools])
+    return IN_USE.enter_context(
+        shared_base(cache / "opmatrix", [*PROJECT["project"]["optional-dependencies"]["nox"], *tools])
+    )
 
 
 def run_consumers(session: nox.Session, *arguments: str) -> None:

@@ -7,7 +7,8 @@ import itertools
 import linecache
 import re
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 
 __all__ = ["UsageError"]
 
@@ -54,30 +55,25 @@ def shown(error: BaseException) -> list[BaseException]:
     return links
 
 
-def rewords(error: BaseException, earlier: BaseException) -> bool:
+def rewords(error: BaseException, earlier: BaseException, is_helper: Callable[[FrameType], bool] | None = None) -> bool:
     """Whether `error` only says `earlier` in other words. If not, it is the failure of what was tried instead.
 
-    It does if it was raised `from` it, or by a raise statement in the handler or in a helper of the same package.
+    It does if it was raised `from` it, or by a raise statement in the handler or in a frame that `is_helper` takes.
     """
     if error.__cause__ is not None:
         return True
-    steps = list(traceback.walk_tb(error.__traceback__))
-    frames = [frame for frame, _ in steps]
-    if earlier.__traceback__ is None or earlier.__traceback__.tb_frame not in frames:
-        return False
-    handler, *helpers = frames[frames.index(earlier.__traceback__.tb_frame) :]
-    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in (handler, *helpers)}
-    if len(packages) > 1 or any(frame.f_code.co_name == "<module>" for frame in helpers):
-        return False
-    return (
-        re.search(r"\braise\b", linecache.getline(frames[-1].f_code.co_filename, steps[-1][1]) or "raise") is not None
+    handler = earlier.__traceback__ and earlier.__traceback__.tb_frame
+    return any(
+        (frame is handler or (is_helper and is_helper(frame)))
+        and re.search(r"\braise\b", linecache.getline(frame.f_code.co_filename, line) or "raise")
+        for frame, line in list(traceback.walk_tb(error.__traceback__))[-1:]
     )
 
 
-def innermost(error: BaseException) -> BaseException:
+def innermost(error: BaseException, is_helper: Callable[[FrameType], bool] | None = None) -> BaseException:
     """What the error rewords in the end, short of any earlier one that was given up."""
-    links = chain(error)
-    return next((link for link, earlier in itertools.pairwise(links) if not rewords(link, earlier)), links[-1])
+    pairs = itertools.pairwise(links := chain(error))
+    return next((link for link, earlier in pairs if not rewords(link, earlier, is_helper)), links[-1])
 
 
 def headline(error: BaseException) -> str:

@@ -42,16 +42,17 @@ def matrix(
         cells = list(dict.fromkeys(choose("cell", name, offered) for name in arguments.cells or offered))
         session.log(f"Installing and testing: {', '.join(cells)}")
         cache = session.cache_dir.absolute() / "opmatrix"
-        record = runner.run_matrix(
-            cells,
-            # The name of a parametrised session holds brackets, which some tools refuse in a path.
-            cache / re.sub(r"[^\w+.]+", "-", session.name).strip("-"),
-            shared_base(cache, requirements),
-            pytest_arguments,
-            env={name: value for name, value in session.env.items() if value is not None},
-            timeout=arguments.timeout,
-            on_result=lambda result: session.log(f"{result.name}: {result.summary}"),
-        )
+        with shared_base(cache, requirements) as base:
+            record = runner.run_matrix(
+                cells,
+                # The name of a parametrised session holds brackets, which some tools refuse in a path.
+                cache / re.sub(r"[^\w+.]+", "-", session.name).strip("-"),
+                base,
+                pytest_arguments,
+                env={name: value for name, value in session.env.items() if value is not None},
+                timeout=arguments.timeout,
+                on_result=lambda result: session.log(f"{result.name}: {result.summary}"),
+            )
         options.write_record(record, arguments)
     except (UsageError, InstallFailed) as error:
         session.error(str(error))

@@ -2,6 +2,7 @@
 
 A comment on the line before a block changes how it is treated:
 `<!-- not run: REASON -->`, `<!-- exit 1 -->`, or `<!-- file: PATH -->` to save the block there.
+A note that ends in `slow` leaves the block to `-m soak`.
 `<!-- output -->` marks part of what the command before it prints, with `...` for what is left out.
 A page's Python blocks share one namespace.
 """
@@ -33,18 +34,30 @@ def shows(sample, printed):
     return re.search(".*?".join(parts), re.sub(r" +\n", "\n", printed), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, run):
+RUNS = [
+    *(pytest.param(page, False, id=page.name) for page in filter(runnable, PAGES)),
+    *(
+        pytest.param(page, True, id=f"{page.name}-whole", marks=pytest.mark.soak)
+        for page in PAGES
+        if "slow -->" in page.read_text()
+    ),
+]
+
+
+@pytest.mark.parametrize(("page", "whole"), RUNS)
+def test_the_examples_run(page, whole, tmp_path, run):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     script, printed = [], ""
     for note, language, code in runnable(page):
+        if note.endswith("slow") and not whole:
+            continue
         if note.startswith("file: "):
             file = tmp_path / note.removeprefix("file: ")
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(code)
         elif language == "sh":
-            printed = run("bash", "-euc", code, cwd=tmp_path, env=env, status=1 if note == "exit 1" else 0)
+            printed = run("bash", "-euc", code, cwd=tmp_path, env=env, status=int(note.startswith("exit 1")))
         elif note == "output":
             assert shows(code, printed), f"{page.name} shows:\n{code}\nThe command prints:\n{printed}"
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from opmatrix.checks.suites import select, suite_for
 from opmatrix.report.files import read_json
 
 ROOT = Path(__file__).parents[2]
@@ -42,8 +43,23 @@ def not_run(results, operator, provider):
     return {result.check for result in own if result.status == "not run"}
 
 
-def test_blackwell_runs_the_fork_and_the_built_ins_with_deep_ep_on_one_worker(tmp_path):
-    results, printed = rehearse(tmp_path, "sm100", "-n", "2", measured=True)
+def fixed_groups(operator):
+    """All but the generated cases, which tests/mutants runs on the same fakes."""
+    groups = {check.id.partition("/")[0] for check in select([suite_for(operator)], "quick")[operator]}
+    return [f"--case={operator}/{group}" for group in sorted(groups - {"generated"})]
+
+
+ATTENTION_AND_GEMM = [*fixed_groups("flashmask_attention"), *fixed_groups("deep_gemm")]
+
+
+def short_and_whole(*deep_ep):
+    short = [*ATTENTION_AND_GEMM, *(f"--case={case}" for case in deep_ep)]
+    return pytest.mark.parametrize("cases", [short, pytest.param([], marks=pytest.mark.soak)], ids=["short", "whole"])
+
+
+@short_and_whole("2-ranks", "4-ranks/*/unequal-ranks")
+def test_blackwell_runs_the_fork_and_the_built_ins_with_deep_ep_on_one_worker(tmp_path, cases):
+    results, printed = rehearse(tmp_path, "sm100", "-n", "2", *cases, measured=True)
     assert not_run(results, "deep_gemm", "new") == set()
     assert len(not_run(results, "flashmask_attention", "new")) == 10
     assert len(not_run(results, "flashmask_attention", "paddle")) == 14
@@ -53,9 +69,9 @@ def test_blackwell_runs_the_fork_and_the_built_ins_with_deep_ep_on_one_worker(tm
 
 
 # Of deep_ep's checks only the layer, which multiplies, depends on the host.
-@pytest.mark.parametrize("deep_ep", ["2-ranks/layer", pytest.param("deep_ep", marks=pytest.mark.soak)])
-def test_hopper_runs_all_but_what_is_for_blackwell(tmp_path, deep_ep):
-    results, _ = rehearse(tmp_path, "sm90", "--case=flashmask_attention", "--case=deep_gemm", f"--case={deep_ep}")
+@short_and_whole("2-ranks/layer")
+def test_hopper_runs_all_but_what_is_for_blackwell(tmp_path, cases):
+    results, _ = rehearse(tmp_path, "sm90", *cases)
     assert not_run(results, "deep_gemm", "new") == BLACKWELL_ONLY
     for provider in ("new", "paddle"):
         assert "2-ranks/layer/prefill" not in not_run(results, "deep_ep", provider)

@@ -179,6 +179,8 @@ def _import(entry: EntryPoint) -> Any:
     # As `python -m` and `python FILE` do, so that the module finds its neighbours.
     if str(folder) not in sys.path[:1]:
         sys.path.insert(0, str(folder))
+    if entry.file and entry.file.name != "__init__.py" and str(entry.file.parent) not in sys.path:
+        sys.path.append(str(entry.file.parent))
     try:
         module = importlib.import_module(name)
     except (Exception, SystemExit) as error:

@@ -29,6 +29,8 @@ from opmatrix.report.model import Result
 
 _GOODBYE_SECONDS = 15.0
 _OUTPUT_LINES = 60
+# Each takes memory on the first GPU.
+_MOST_LOADING = 4
 _HOST = Target("host")
 
 
@@ -84,7 +86,8 @@ class Worker:
         self._child.send(case := check.id)
         while isinstance(answer := self._child.receive(), _Starting):
             case = answer.case
-        if not isinstance(answer, _Done) or answer.spoiled:
+        # An answer may still arrive while a child is being ended for its deadline.
+        if self._child.poll() or answer.spoiled:
             self.close()
         if isinstance(answer, _Done):
             return answer.result
@@ -112,7 +115,8 @@ def count_gpus(timeout: float) -> int | Result:
 
 def obstacles(targets: Sequence[Target], timeout: float) -> dict[Target, Result]:
     """Why each target that does not load does not. Each loads apart, as it will when it is checked."""
-    endings = process.run_all(partial(_start, _try_loading, target, Settings(), timeout) for target in targets)
+    starters = (partial(_start, _try_loading, target, Settings(), timeout) for target in targets)
+    endings = process.run_all(starters, jobs=min(_MOST_LOADING, process.usable_cores()))
     answers = {targets[position]: finished.answer for position, finished in endings}
     return {target: _obstacle(answer, target, timeout, "while loading") for target, answer in answers.items() if answer}
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 import functools
-import re
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from opmatrix.errors import UsageError
-
-_RELATIVE_IMPORT = re.compile(rb"\bfrom\s*\.[\w.\s]*\bimport\b|\b__package__\b")
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ def is_file(spec: str) -> bool:
 def locate(spec: str, project: Path, *, taken: Collection[str] = (), as_script: bool = False) -> EntryPoint:
     """A file gets its dotted name, or its relative imports would fail. `taken` are names that it should not get.
 
-    With `as_script`, a file that has no relative import stands alone, and no __init__.py above it runs.
+    With `as_script`, a file or package that can do without its parents stands alone, and no __init__.py above it runs.
     """
     place, _, attribute = spec.strip().partition(":")
     if not is_file(spec):
@@ -44,17 +43,33 @@ def locate(spec: str, project: Path, *, taken: Collection[str] = (), as_script: 
     if not file.is_file():
         problem = f"{place} is a folder without __init__.py" if path.is_dir() else f"There is no file {place}"
         raise UsageError(f"{problem}. Give the path of a Python file, or a module's name.")
-    is_relative = _RELATIVE_IMPORT.search(file.read_bytes()) is not None
-    if as_script and not is_relative:
-        root = file.parents[file.name == "__init__.py"]
+    is_package = file.name == "__init__.py"
+    if as_script and _dots(file, skip_fallbacks=True) <= is_package:
+        root = file.parents[is_package]
     else:
-        root = _root(file, project.resolve(), needs_a_package=is_relative or file.stem in taken)
+        root = _root(file, project.resolve(), needs_a_package=_dots(file) > 0 or file.stem in taken)
     name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     return EntryPoint(name, attribute or None, file, root)
 
 
 def attribute_of(module: object, dotted: str) -> Any:
     return functools.reduce(getattr, dotted.split("."), module)
+
+
+def _dots(file: Path, *, skip_fallbacks: bool = False) -> int:
+    """The most dots of any import. One with a fallback is `try: from . import a`, then `except: import a`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            waiting: list[ast.AST] = [ast.parse(file.read_bytes())]
+    except (SyntaxError, ValueError):
+        # The import will say what is wrong.
+        return 0
+    for node in waiting:
+        handlers = node.handlers if skip_fallbacks and isinstance(node, ast.Try) else []
+        has_fallback = any(isinstance(line, ast.Import | ast.ImportFrom) for each in handlers for line in each.body)
+        waiting += handlers if has_fallback else ast.iter_child_nodes(node)
+    return max((node.level for node in waiting if isinstance(node, ast.ImportFrom)), default=0)
 
 
 def _root(file: Path, project: Path, *, needs_a_package: bool) -> Path:

@@ -141,7 +141,9 @@ class Child:
         return None
 
     def send(self, request: object) -> None:
-        self._requests.send(request)
+        """A child that has ended gets nothing, and `receive` says how it ended."""
+        if self._finished is None:
+            self._requests.send(request)
 
     def receive(self) -> Any:
         """Take the next message, or wait for it. A Finished if the child ends, or passes its deadline, without one."""
@@ -174,11 +176,13 @@ class Child:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(self.pid, signal.SIGKILL)
             code = self._popen.wait() if self._popen else os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-            self.messages.extend(self._answers.arrived())
             self._finished = Finished(code, timed_out, self._output_tail(), self.messages, seconds)
-            for file in self._files:
-                file.close()
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            try:
+                self.messages.extend(self._answers.arrived())
+            finally:
+                for file in self._files:
+                    file.close()
+                shutil.rmtree(self._scratch, ignore_errors=True)
         return self._finished
 
     def _output_tail(self) -> str:
@@ -272,9 +276,8 @@ def dismiss(children: Sequence[Child], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     try:
         for child in children:
-            if child._finished is None:
-                child.deadline = math.inf
-                child.send(None)
+            child.deadline = math.inf
+            child.send(None)
         while time.monotonic() < deadline and not all(child.poll() for child in children):
             time.sleep(POLL_SECONDS)
     finally:

@@ -241,8 +241,8 @@ class Ranks(Generic[Value]):
         return [reply.value if reply else None for reply in replies]  # type: ignore[misc]
 
     def _kill(self) -> None:
-        self._resources.close()
         self._children = []
+        self._resources.close()
 
     def _start(self, deadline: float) -> None:
         port = _reserve_port(self._resources)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 
 # The import machinery and the frames that only carry an import or a message explain nothing.
-_NOISE = re.compile(
-    r"<frozen importlib|importlib/__init__\.py|/paddle/compat/proxy\.py|<string>|^Extension modules:"
-    r"|/opmatrix/(?:child|doctor|loader)/"
+_NOISE = (
+    r"<frozen importlib|<string>|importlib/__init__\.py|/paddle/compat/proxy\.py|/opmatrix/(?:child|doctor|loader)/"
 )
+# Such a frame with its source, or Python's list of native modules.
+_NOISY_LINES = re.compile(rf'^(  File "[^"]*(?:{_NOISE}).*(\n    .*)*|Extension modules:.*)', re.MULTILINE)
 
 
-def is_noise(line_or_file: str) -> bool:
-    return _NOISE.search(line_or_file) is not None
+def is_noise(file: str) -> bool:
+    return re.search(_NOISE, file) is not None
 
 
 def telling_lines(output: str, *callers: str) -> list[str]:
@@ -24,4 +25,4 @@ def telling_lines(output: str, *callers: str) -> list[str]:
     cut = re.sub(
         rf'^  File ".*/({files})\.py", line \d+ in .*\n?(  (File |\.\.\.).*\n?)*', "", output, flags=re.MULTILINE
     )
-    return [line for line in cut.splitlines() if line.strip() and not is_noise(line)]
+    return [line for line in _NOISY_LINES.sub("", cut).splitlines() if line.strip()]

@@ -17,7 +17,7 @@ from typing import Any
 
 import opmatrix
 from opmatrix.child.entry_points import attribute_of
-from opmatrix.errors import headline, innermost, shown
+from opmatrix.errors import headline, shown
 from opmatrix.loader.catalog import LOADABLE
 from opmatrix.loader.resolver import order_variable
 from opmatrix.matrix.inject import stubs
@@ -67,7 +67,7 @@ def observe(target: Target, scenario: Scenario, interrupt_at: int | None) -> Out
         _use(importlib.import_module(target.module), target, outcome)
     except BaseException as error:
         _describe(error, target, imports.imports, outcome)
-        lacking = tracebacks.module_at_fault(innermost(error))
+        lacking = tracebacks.module_at_fault(tracebacks.root_cause(error))
         if inferred and lacking in inferred.incomplete - {target.module, *target.parents}:
             outcome.hollow = lacking
 
@@ -149,7 +149,7 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
 
     missing = (tracebacks.missing_import(link, target) for link in shown(error))
     outcome.wrong_call = next(filter(None, missing), None)
-    cause = innermost(error)
+    cause = tracebacks.root_cause(error)
     if cause is not error:
         outcome.cause, outcome.cause_at = _said(cause), tracebacks.raised_at(cause)
     outcome.missing = tracebacks.needed_dependency(cause)

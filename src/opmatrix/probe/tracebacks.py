@@ -116,6 +116,11 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def root_cause(error: BaseException) -> BaseException:
+    """Any of the user's code may reword an error for the handler that called it."""
+    return innermost(error, _is_users)
+
+
 def hidden_cause(error: BaseException, import_errors: Iterable[BaseException]) -> str | None:
     """The provider's failure that `error` neither quotes nor was raised from."""
     # A gate also raises from attribute access and find_spec, where no import of the target's sees it.
@@ -172,7 +177,7 @@ def failing_import(error: BaseException, target: Target) -> str | None:
         return None
     # The innermost: a module that only rewords the failure may hold the GPU query, and is better left unstubbed.
     named = (link.name for link in reversed(chain(error)) if isinstance(link, ImportError))
-    cause = innermost(error)
+    cause = root_cause(error)
     name = next(filter(None, named), None) or being_imported(cause)
     if not name or name == target.module or not _is_unrelated(name, error):
         return None

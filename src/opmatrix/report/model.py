@@ -68,7 +68,7 @@ class Record:
 def verdict_line(record: Record, facts: str = "") -> str:
     """The line that ends every report. `facts` are a command's own words, in place of the counts."""
     facts = facts or ", ".join(f"{record.count(status)} {status}" for status in get_args(Status))
-    if record.nothing_ran:
+    if record.nothing_ran and not record.context.get("incomplete"):
         return f"FAILED: nothing ran: {facts}"
     backends = {result.backend for result in record.results if result.status != "not run"}
     origin = "" if "fake" not in backends else ", on fakes" if len(backends) == 1 else ", partly on fakes"

@@ -193,6 +193,7 @@ def test_a_file_is_never_mistaken_for_an_imported_module_of_its_name(check, tmp_
 
 
 RELATIVE = "from . import util\ndef flashmask_attention(x):\n    return util.FACTOR * x\n"
+EITHER_WAY = RELATIVE.replace("from . import util", "try: from . import util\nexcept ImportError: import util")
 
 
 @pytest.mark.parametrize(
@@ -206,6 +207,17 @@ RELATIVE = "from . import util\ndef flashmask_attention(x):\n    return util.FAC
         ({"pkg/ops/kernel.py": RELATIVE.replace("from .", "from .."), "pkg/__init__.py": ""}, ".", "pkg/ops/kernel.py"),
         # With no relative import it runs as a script does: beside its neighbours, and without its package.
         ({"pkg/kernel.py": RELATIVE.removeprefix("from . "), "pkg/__init__.py": "1 / 0"}, ".", "pkg/kernel.py"),
+        ({"pkg/kernel.py": EITHER_WAY, "pkg/__init__.py": "1 / 0"}, ".", "pkg/kernel.py"),
+        ({"pkg/kernel.py": "import util as same\n" + RELATIVE}, ".", "pkg/kernel.py"),
+        (
+            {
+                "pkg/ops/__init__.py": "import ops.util\n" + RELATIVE,
+                "pkg/ops/util.py": "FACTOR = 2",
+                "pkg/__init__.py": "1 / 0",
+            },
+            ".",
+            "pkg/ops/",
+        ),
     ],
 )
 def test_a_file_finds_its_neighbours(tmp_path, monkeypatch, files, folder, impl):

@@ -81,3 +81,16 @@ def test_a_folder_that_opmatrix_did_not_make_is_left_alone(tmp_path):
 def test_a_failed_install_quotes_uv(tmp_path):
     with pytest.raises(environments.InstallFailed, match=r"(?s)uv pip install .* failed:.*missing"):
         environments.create(tmp_path / "env").install("--no-index", tmp_path / "missing-1-py3-none-any.whl")
+
+
+def test_a_base_is_not_installed_again_while_another_session_uses_it(tmp_path, monkeypatch):
+    installs = []
+    monkeypatch.setattr(environments, "ensure_base", lambda folder, wanted: installs.append(wanted))
+    with (
+        environments.shared_base(tmp_path, ["a"]),
+        environments.shared_base(tmp_path, ["a"]),
+        environments.shared_base(tmp_path, ["b"]),
+    ):
+        assert installs == [["a"], ["b"]]
+    with environments.shared_base(tmp_path, ["a"]):
+        assert installs == [["a"], ["b"], ["a"]]

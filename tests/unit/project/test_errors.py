@@ -29,4 +29,6 @@ def test_a_handler_rewords_an_error_or_tries_something_else(tmp_path, monkeypatc
         exec(
             compile(source, str(tmp_path / "first.py"), "exec"), {"__name__": __name__, "refuse": refuse, "json": json}
         )
-    assert innermost(caught.value) is (caught.value.__context__ if rewords else caught.value)
+    assert innermost(caught.value, lambda frame: frame.f_globals is globals()) is (
+        caught.value.__context__ if rewords else caught.value
+    )

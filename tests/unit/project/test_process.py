@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from opmatrix.child import process
+from opmatrix.child import process, stacks
 from opmatrix.report.model import Result
 
 
@@ -111,3 +111,20 @@ def test_a_message_that_a_crash_cut_short_is_not_read():
 
     finished = process.fork(work, timeout=60).wait()
     assert (finished.messages, finished.returncode) == (["whole"], 3)
+
+
+def test_an_answer_that_arrives_as_the_deadline_passes_is_kept_and_the_next_request_is_harmless():
+    child = process.fork(lambda: time.sleep(0.1) or "late", timeout=0.05)
+    answer = child.receive()
+    child.send("more")
+    assert (child.receive() if answer == "late" else answer).timed_out
+
+
+def test_only_our_own_frames_are_taken_out_of_a_childs_output():
+    def work():
+        print("terminate: std::vector<string> out of range")
+        signal.raise_signal(signal.SIGUSR1)
+
+    lines = stacks.telling_lines(process.fork(work, timeout=60).wait().output)
+    assert lines[0].endswith("<string> out of range")
+    assert lines[-1].endswith("in work")

@@ -239,3 +239,15 @@ def test_a_rank_runs_an_operation_first_because_only_that_selects_its_gpu(monkey
 def test_a_wrong_call_is_explained(arguments, options, message):
     with pytest.raises(UsageError, match=message):
         run_ranks(*arguments, **options)
+
+
+class Unreadable(Exception):
+    def __init__(self, first, second):
+        super().__init__(first)
+
+
+def test_a_value_that_cannot_be_read_back_fails_its_own_call_only():
+    with open_ranks(lambda group, readable: readable or Unreadable(1, 2)) as ranks:
+        with pytest.raises(TypeError, match="second"):
+            ranks.call(False)
+        assert ranks.call(True) == [True, True]

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,11 +85,20 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def shared_base(cache: Path, requirements: Sequence[str] = ()) -> Environment:
+@contextmanager
+def shared_base(cache: Path, requirements: Sequence[str] = ()) -> Iterator[Environment]:
     """One base for all that ask for the same requirements, also at the same time."""
     folder = cache / f"base-{hashlib.sha256(repr(list(requirements)).encode()).hexdigest()[:8]}"
-    with locked(folder):
-        return ensure_base(folder, requirements)
+    with ExitStack() as stack:
+        with locked(folder):
+            users = stack.enter_context(folder.with_suffix(".users").open("w"))
+            base = Environment(folder.absolute())
+            # One that is in use is left alone: uv installs an editable project anew each time.
+            with suppress(BlockingIOError):
+                fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                base = ensure_base(folder, requirements)
+            fcntl.flock(users, fcntl.LOCK_SH)
+        yield base
 
 
 def ensure_base(folder: Path, requirements: Sequence[str] = ()) -> Environment:
@@ -136,14 +145,11 @@ def _own_requirements() -> Iterable[str]:
 def _link_installed_opmatrix(base: Environment) -> None:
     """Use the very copy that is running. Outside site-packages, where --exact would uninstall it through the link."""
     links = base.folder / "linked"
-    sources = {PACKAGE, *PACKAGE.parent.glob("opmatrix-*.dist-info")}
-    # Another session's cell may be importing through them.
-    if {link.readlink() for link in links.glob("*")} != sources:
-        shutil.rmtree(links, ignore_errors=True)
-        links.mkdir()
-        for source in sources:
-            (links / source.name).symlink_to(source)
-        (base.site_packages / "opmatrix-linked.pth").write_text(f"{links}\n")
+    shutil.rmtree(links, ignore_errors=True)
+    links.mkdir()
+    for source in (PACKAGE, *PACKAGE.parent.glob("opmatrix-*.dist-info")):
+        (links / source.name).symlink_to(source)
+    (base.site_packages / "opmatrix-linked.pth").write_text(f"{links}\n")
 
 
 def _text(path: Path) -> str | None:
