@@ -12,7 +12,7 @@ from _pytest.mark.expression import Expression
 
 OPT_IN_MARKERS = ("gpu", "torch", "soak")
 # A probe forks for each scenario. Tracing makes each three times slower, and the later ones reach few other lines.
-MEASURED_FORKS = 2
+MEASURED_FORKS = 1
 forks = 0
 
 
@@ -42,16 +42,6 @@ def pytest_runtest_setup():
     global forks
     forks = 0
     os.environ.pop("COVERAGE_PROCESS_START", None)
-
-
-@pytest.fixture
-def unmeasured():
-    """For a test that runs the same few lines hundreds of times."""
-    if coverage := measuring():
-        coverage.stop()
-    yield
-    if coverage:
-        coverage.start()
 
 
 def pytest_addoption(parser):

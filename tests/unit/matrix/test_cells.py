@@ -52,7 +52,6 @@ def test_who_wins_in_a_healthy_cell(opmatrix_cell):
 @pytest.mark.opmatrix(
     hosts=["cpu", "sm80", "sm90", "sm100"], faults="all", cells=["old", "new+flash_mask", "both+flash_mask", "neither"]
 )
-@pytest.mark.usefixtures("unmeasured")
 def test_the_loader_and_the_model_agree_under_every_fault(opmatrix_cell):
     for operator in LOADABLE:
         found = opmatrix.resolve(operator)

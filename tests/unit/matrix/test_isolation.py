@@ -94,7 +94,7 @@ class Cells(RuleBasedStateMachine):
             self.leave(None)
 
 
-TestCells = pytest.mark.usefixtures("unmeasured")(Cells.TestCase)
+TestCells = Cells.TestCase
 TestCells.settings = settings(max_examples=40, stateful_step_count=14, derandomize=True, deadline=None, database=None)
 
 

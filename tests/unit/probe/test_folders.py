@@ -274,7 +274,7 @@ def test_shared_work_gives_what_a_run_of_its_own_gives(probe, source, tmp_path, 
     (tmp_path / "libraries").mkdir()
     (tmp_path / "libraries/outside.py").write_text("from paddlefleet_ops import deep_ep")
     monkeypatch.syspath_prepend(tmp_path / "libraries")
-    scenarios = "--host sm90 --fault none --fault missing-library --fault no-builtin-deep-ep --fault no-device"
+    scenarios = "--host sm100 --fault none --fault missing-library --fault no-builtin-deep-ep --fault no-device"
     shared = probe({"app/moe.py": textwrap.dedent(source)}, "./app", scenarios)
     alone = probe({}, "app/moe.py", scenarios)
     summaries = [{name: row["summary"] for name, row in run.rows.items()} for run in (shared, alone)]
