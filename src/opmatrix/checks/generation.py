@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -111,8 +112,7 @@ def _seed_alone_decides() -> Iterator[None]:
 
     It has no setting for that, and the same seed would give other cases on another backend or rank.
     """
-    from hypothesis.internal.conjecture import providers
-
+    providers: Any = sys.modules.get("hypothesis.internal.conjecture.providers")
     # These names are private, so a version that lacks them is left alone: its failures still replay.
     if not all(hasattr(providers, name) for name in ("_get_local_constants", "_local_constants", "CONSTANTS_CACHE")):
         yield
