@@ -62,12 +62,13 @@ def rewords(error: BaseException, earlier: BaseException, is_helper: Callable[[F
     """
     if error.__cause__ is not None:
         return True
-    handler = earlier.__traceback__ and earlier.__traceback__.tb_frame
-    return any(
-        (frame is handler or (is_helper and is_helper(frame)))
-        and re.search(r"\braise\b", linecache.getline(frame.f_code.co_filename, line) or "raise")
-        for frame, line in list(traceback.walk_tb(error.__traceback__))[-1:]
-    )
+    if error.__traceback__ is None:
+        return False
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    in_handler = earlier.__traceback__ is not None and frame is earlier.__traceback__.tb_frame
+    if not (in_handler or (is_helper and is_helper(frame))):
+        return False
+    return re.search(r"\braise\b", linecache.getline(frame.f_code.co_filename, line) or "raise") is not None
 
 
 def innermost(error: BaseException, is_helper: Callable[[FrameType], bool] | None = None) -> BaseException:
