@@ -67,8 +67,8 @@ def lint(session: nox.Session) -> None:
     run(session, "ruff", "format", "--check")
     run(session, "mypy", "src", "noxfile.py", "benchmarks")
     # One at a time, since several fakes install a package of the same name.
-    for pyproject in sorted(ROOT.glob("fakes/*/pyproject.toml")):
-        run(session, "mypy", str(pyproject.parent.relative_to(ROOT)))
+    for folder in sorted(ROOT.glob("fakes/*")):
+        run(session, "mypy", str(folder.relative_to(ROOT)))
     run(session, "lint-imports", "--no-logo")
 
 

@@ -15,8 +15,10 @@ from opmatrix.errors import UsageError, choose
 from opmatrix.text import plain
 
 COMMANDS = {
-    "cells": "list the cells, hosts and faults",
+    "cells": "list the cells, releases, hosts and faults",
     "probe": "run your loader in every cell, on a CPU, and report its bugs",
+    "scan": "read your source, and say which releases have each operator name that it uses",
+    "vendor": "write the loader alone into your project",
     "check": "check that the operators compute the right numbers",
     "doctor": "show what is installed on this host, and why an operator does not load",
     "compare": "show what changed between two records",

@@ -23,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         ("cell", 'run the whole suite, marked or not, in this cell or in "all"'),
         ("host", "run the whole suite on this simulated host; default: sm100"),
         ("fault", 'run the whole suite with this fault, or with "none"'),
+        ("supports", "keep to this release; default: supports in [tool.opmatrix], or all"),
     ):
         option(f"--opmatrix-{name}", action="append", default=[], metavar=name.upper(), help=f"{purpose} (repeatable)")
     option("--opmatrix-cell-report", type=Path, metavar="FILE", help="where an installed cell reports to the matrix")
@@ -44,7 +45,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f'{_MARKER}(cells="all", hosts="sm100", faults=None, reload=(), stub=(), infer_stubs=False): '
+        f'{_MARKER}(cells="all", hosts="sm100", faults=None, reload=(), stub=(), infer_stubs=False, supports=()): '
         "run the test in each chosen opmatrix cell",
     )
     report = config.getoption("opmatrix_cell_report")
@@ -93,12 +94,13 @@ def _selection_of(test: pytest.Item) -> Selection:
 
 
 def _configured(config: pytest.Config, folder: Path) -> Selection:
-    """With the stubs that the probe would use in the folder."""
+    """With the stubs and releases that the probe would use in the folder."""
     from opmatrix.matrix.inject.selection import Selection
     from opmatrix.probe.config import find_config
 
     known = config.stash.setdefault(_CONFIGURED, {})
     if folder not in known:
         options = find_config(folder).options
-        known[folder] = Selection(stub=options.stub, infer_stubs=bool(options.infer_stubs))
+        supports = vars(config.known_args_namespace).get("opmatrix_supports") or options.supports
+        known[folder] = Selection(stub=options.stub, infer_stubs=bool(options.infer_stubs), supports=supports)
     return known[folder]

@@ -9,6 +9,7 @@ from mutants.bugs import Bug
 kernel = partial(Bug, file="opmatrix_fakes/attention/kernel.py")
 mask = partial(Bug, file="opmatrix_fakes/attention/problem.py")
 interface = partial(Bug, file="flash_mask/cute/interface.py")
+cute = partial(Bug, file="opmatrix_fakes/attention/cute.py")
 
 
 def _cut_to_bfloat16(name: str) -> str:
@@ -281,7 +282,7 @@ ENTRY_POINT = [
         new="pass",
         first="masks/global-window",
     ),
-    interface(
+    cute(
         "softmax_scale ignored",
         old="scale=dim**-0.5 if scale is None else scale",
         new="scale=dim**-0.5",
@@ -292,7 +293,7 @@ ENTRY_POINT = [
         old="    if dim > 256 and not out.stop_gradient:",
         new="    if indices is not None: indices.clip_(max=q.shape[1] - 1)\n    if False:",
     ),
-    interface(
+    cute(
         "int64 indices accepted",
         old="indices.dtype == paddle.int32,",
         new="indices.dtype in (paddle.int32, paddle.int64),",

@@ -2,9 +2,9 @@
 
 import sys
 
-from opmatrix_fakes import stand_ins
+from opmatrix_fakes import stand_ins, version_of
 
 __opmatrix_fake__ = True
-__version__ = "0.1.0+opmatrix.fake"
+__version__ = version_of("early")
 
 stand_ins.python_half(sys.modules[__name__])

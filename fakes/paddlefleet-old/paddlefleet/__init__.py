@@ -2,9 +2,9 @@
 
 import sys
 
-from opmatrix_fakes import stand_ins
+from opmatrix_fakes import stand_ins, version_of
 
 __opmatrix_fake__ = True
-__version__ = "0.3.0.dev20260425+opmatrix.fake"
+__version__ = version_of("old")
 
 stand_ins.python_half(sys.modules[__name__])

@@ -2,9 +2,8 @@
 
 import sys
 
-from opmatrix_fakes import fleet, fleet_contents
+from opmatrix_fakes import fleet
 
 __opmatrix_fake__ = True
-__version__ = "0.3.0.dev1+opmatrix.fake"
 
-fleet.add_package_modules(sys.modules[__name__], fleet_contents.TRANSITIONAL)
+fleet.add_package_modules(sys.modules[__name__], "transitional")

@@ -2,13 +2,9 @@
 
 import sys
 
-from opmatrix_fakes import fleet, fleet_contents
+from opmatrix_fakes import fleet
 
 __opmatrix_fake__ = True
-__version__ = "0.3.0+opmatrix.fake"
 
-fleet.add_package_modules(sys.modules[__name__], fleet_contents.NEW)
-fleet.initialise(
-    sys.modules[__name__],
-    fleet.Generation(flash_mask_on=range(10, 100), wraps_failure_in=ImportError, contents=fleet_contents.NEW),
-)
+fleet.add_package_modules(sys.modules[__name__], "new")
+fleet.initialise(sys.modules[__name__], "new", fleet.Manner())

@@ -11,23 +11,21 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from opmatrix_fakes import machine, names
-from opmatrix_fakes.fleet_contents import DEEP_EP, DEEP_GEMM, NEW, UTILITIES, Contents, Library
+from opmatrix.loader.catalog import RELEASES, Library, Release
+from opmatrix.loader.names import UTILITIES
+from opmatrix_fakes import machine, names, version_of
 
 __opmatrix_fake__ = True
 
 
-class Generation(NamedTuple):
-    """What differs between releases of the package."""
+class Manner(NamedTuple):
+    """How a release imports. What it holds is in opmatrix's catalog."""
 
-    # Compute capability majors that get flash_mask; None before is_flash_mask_available existed.
-    flash_mask_on: range | None
     # Raised around a library's ImportError; None only logs it.
-    wraps_failure_in: type[Exception] | None
+    wraps_failure_in: type[Exception] | None = ImportError
     uses_old_proxy_names: bool = False
     # Runs nvcc and installs its blocker on a CPU build too.
     assumes_cuda: bool = False
-    contents: Contents = NEW
 
 
 class HardwareIncompatibleBlocker:
@@ -42,64 +40,68 @@ class HardwareIncompatibleBlocker:
                 raise RuntimeError(message)
 
 
-def initialise(root: ModuleType, generation: Generation) -> None:
+def initialise(root: ModuleType, release_name: str, manner: Manner) -> None:
     """Do what importing the root package does."""
+    release = RELEASES[release_name]
     _unblock_torch()
     capability = paddle.cuda.get_device_capability() if paddle.is_compiled_with_cuda() else None
-    gated = capability is not None or generation.assumes_cuda
+    gated = capability is not None or manner.assumes_cuda
     cuda = machine.cuda_version() if gated else (0, 0)
 
-    operators = [DEEP_GEMM, DEEP_EP]
-    if generation.flash_mask_on is not None:
-        operators.append(Library("flash_mask", generation.flash_mask_on))
-    obstacles = {each: _obstacle(root, each, capability, cuda) for each in (*operators, *generation.contents.libraries)}
+    obstacles = [(library, _obstacle(root, library, capability, cuda)) for library in release.libraries]
     blocked: dict[str, str] = {}
-    vars(root).update({_flag(library): _constant(not obstacle) for library, obstacle in obstacles.items()})
+    vars(root).update({library.flag: _constant(not obstacle) for library, obstacle in obstacles})
+    vars(root).update(logger=logging.getLogger(root.__name__))
     vars(root).update(cuda_capability=capability, ops_dir=_folder(root), blocked_import_messages=blocked)
     vars(root)["__getattr__"] = _attribute_gate(root.__name__, blocked)
-    _add_unmodelled(root, generation.contents)
+    _add_unmodelled(root, release)
     if not gated:
         return
 
-    for library, obstacle in obstacles.items():
+    for library, obstacle in obstacles:
         name = f"{root.__name__}.{library.name}"
         if obstacle:
             notice = f"{name} not supported: {obstacle}"
-            logging.getLogger(root.__name__).warning(notice)
-            blocked[name] = f"{notice}\nAsk {_flag(library)}() first."
+            root.logger.warning(notice)
+            blocked[name] = f"{notice}\nAsk {library.flag}() first."
             continue
         if library.proxy_scope:
-            _proxy_switch("enable", generation)(scope=set(library.proxy_scope), silent=True)
-        if library in operators:
-            _load(root, library.name, generation)
+            _proxy_switch("enable", manner)(scope=set(library.proxy_scope), silent=True)
+        if library.operator:
+            _load(root, library.name, manner)
         else:
             _load_unmodelled(root, library.name)
     if blocked:
         sys.meta_path.insert(0, HardwareIncompatibleBlocker(blocked))
     # The last step turns the proxy on for triton and off once, which leaves the earlier calls in force.
-    _proxy_switch("enable", generation)(scope={"triton"}, silent=True)
+    _proxy_switch("enable", manner)(scope={"triton"}, silent=True)
     names.declare(vars(root), "rr_attn_estimate_triton_func")
-    _proxy_switch("disable", generation)()
+    _proxy_switch("disable", manner)()
 
 
-def add_package_modules(package: ModuleType, contents: Contents) -> None:
-    """What the top of paddlefleet_ops has, wherever its root lies."""
-    names.submodule(vars(package), "version", __version__=package.__version__, commit="0" * 40)
+def add_package_modules(package: ModuleType, release: str) -> None:
+    """What the top of a separate operator package has, wherever its root lies."""
+    vars(package)["__version__"] = version = version_of(release)
+    names.submodule(vars(package), "version", __version__=version, commit="0" * 40)
     extensions = names.submodule(vars(package), "_extensions")
     names.open_packages.add(f"{extensions['__name__']}.flashmask")
     if paddle.is_compiled_with_cuda():
-        names.submodule(extensions, "ops", contents.custom_ops)
+        names.submodule(extensions, "ops", _custom_ops(RELEASES[release]))
+
+
+def _custom_ops(release: Release) -> str:
+    return release.custom_ops.replace("?", "")
 
 
 def _obstacle(root: ModuleType, library: Library, capability: tuple[int, int] | None, cuda: tuple[int, int]) -> str:
     """Why the library's flag is False; empty if it is True."""
-    major, least = capability[0] if capability else 0, library.majors[0]
-    wanted = f"{least}.x" if major > library.majors[-1] else f">= {least}.0"
+    major, least = capability[0] if capability else 0, library.gpus[0]
+    wanted = f"{least}.x" if major > library.gpus[-1] else f">= {least}.0"
     current = f"{capability[0]}.{capability[1]}" if capability else "unavailable"
     wrong_device = f"needs compute capability {wanted}. Current capability: {current}."
-    if major not in library.majors:
+    if major not in library.gpus:
         return wrong_device
-    if library.name == "flash_mask" and not (_folder(root) / "flash_mask").is_dir():
+    if library.operator and not (_folder(root) / library.name).is_dir():
         return f"{wrong_device} This fake was built without it."
     for what, needed, found in ("CUDA", library.cuda, cuda), ("Python", library.python, sys.version_info[:2]):
         if found < needed:
@@ -107,21 +109,17 @@ def _obstacle(root: ModuleType, library: Library, capability: tuple[int, int] | 
     return ""
 
 
-def _flag(library: Library) -> str:
-    return f"is_{library.flag or library.name}_available"
-
-
-def _add_unmodelled(root: ModuleType, contents: Contents) -> None:
+def _add_unmodelled(root: ModuleType, release: Release) -> None:
     modelled = {"HardwareIncompatibleBlocker": HardwareIncompatibleBlocker, "get_cuda_version": machine.cuda_version}
     names.submodule(vars(root), "utils", exported=UTILITIES).update(modelled)
     vars(root).update(modelled)
-    if contents.has_triton_ops:
+    if "triton_ops/" in release.names.get("", "").split():
         names.open_packages.add(f"{root.__name__}.triton_ops")
     # As in the real package, logging through the module gives an unconfigured root logger a handler.
     logging.debug("Looking for the custom ops of %s", root.__name__)
     # Their native module cannot load beside a CPU build of Paddle, and the package goes on without them.
     if paddle.is_compiled_with_cuda():
-        names.declare(vars(root), contents.custom_ops)
+        names.declare(vars(root), _custom_ops(release))
 
 
 def _load_unmodelled(root: ModuleType, library: str) -> None:
@@ -134,7 +132,7 @@ def _load_unmodelled(root: ModuleType, library: str) -> None:
     setattr(root, library, module)
 
 
-def _load(root: ModuleType, library: str, generation: Generation) -> None:
+def _load(root: ModuleType, library: str, manner: Manner) -> None:
     """Import a vendored library under its top-level name, then move it under the root."""
     set_aside = _take_modules(library)
     folder = str(_folder(root))
@@ -145,11 +143,11 @@ def _load(root: ModuleType, library: str, generation: Generation) -> None:
         sys.modules.update({f"{root.__name__}.{name}": moved for name, moved in _take_modules(library).items()})
         setattr(root, library, module)
     except ImportError as error:
-        if generation.wraps_failure_in is ImportError:
+        if manner.wraps_failure_in is ImportError:
             raise ImportError(f"Could not import the vendored library '{library}': {error}") from error
-        logging.getLogger(root.__name__).warning("The vendored library '%s' did not import: %s", library, error)
-        if generation.wraps_failure_in is not None:
-            raise generation.wraps_failure_in(f"Could not load the required library '{library}'.") from error
+        root.logger.warning("The vendored library '%s' did not import: %s", library, error)
+        if manner.wraps_failure_in is not None:
+            raise manner.wraps_failure_in(f"Could not load the required library '{library}'.") from error
     finally:
         sys.path.remove(folder)
         sys.modules.update(set_aside)
@@ -163,8 +161,8 @@ def _folder(root: ModuleType) -> Path:
     return Path(root.__path__[0])
 
 
-def _proxy_switch(verb: str, generation: Generation) -> Any:
-    if not generation.uses_old_proxy_names:
+def _proxy_switch(verb: str, manner: Manner) -> Any:
+    if not manner.uses_old_proxy_names:
         return getattr(paddle, f"{verb}_compat")
     return getattr(paddle.compat, f"{verb}_torch_proxy")
 

@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
+from opmatrix.loader.catalog import LIBRARIES
 from opmatrix_fakes.unmodelled import NotModelled
 
 __opmatrix_fake__ = True
@@ -51,7 +52,9 @@ class OpenPackages:
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         # None holds a copy of an operator, and a module of that name would be taken for one.
-        if f"{name}.".startswith(self._prefixes) and not name.endswith((".deep_ep", ".deep_gemm", ".flash_mask")):
+        if f"{name}.".startswith(self._prefixes) and (
+            name.rpartition(".")[2] not in LIBRARIES or f"{name}." in self._prefixes
+        ):
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 

@@ -16,12 +16,12 @@ from typing import Any
 from opmatrix import __version__
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings, Target
-from opmatrix.loader.catalog import OPERATORS
+from opmatrix.loader.catalog import DISTRIBUTIONS, LIBRARIES, OPERATORS
 from opmatrix.matrix import machine
 
 _DISTRIBUTIONS = (
-    *("paddlepaddle", "paddlepaddle-gpu", "paddlefleet", "paddlefleet-ops", "nvidia-cutlass-dsl"),
-    *(operator.library for operator in OPERATORS.values()),
+    *("paddlepaddle", "paddlepaddle-gpu", *DISTRIBUTIONS, "nvidia-cutlass-dsl"),
+    *LIBRARIES,
     *("numpy", "ml_dtypes", "hypothesis"),
 )
 
@@ -44,7 +44,8 @@ def describe(subject: Subject) -> dict[str, Any]:
 def introduce(target: Target, facts: Mapping[str, Any]) -> str:
     """One line that says what is being checked, and on what."""
     if target.backend == "fake":
-        return f"{target.operator}: the fake of provider {target.provider}, on a simulated {target.host} host"
+        source = f"release {target.release}" if target.release else f"provider {target.provider}"
+        return f"{target.operator}: the fake of {source}, on a simulated {target.host} host"
     what = target.impl or f"provider {target.provider}"
     file = f" ({facts['subject']['file']})" if "file" in facts["subject"] else ""
     return f"{target.operator}: {what}{file}, on {facts['gpus'][0] if facts['gpus'] else 'the CPU'}"
@@ -80,8 +81,10 @@ def _files(subject: Subject) -> dict[str, str]:
         return {}
     facts = {"file": str(file.resolve()), "sha256": _sha256([file])}
     # The entry file seldom changes between wheels. The kernels lie beside it, or in a native module.
-    library = OPERATORS[subject.target.operator].library
-    if folder := next((parent for parent in file.parents if parent.name == library), None):
+    operator = OPERATORS[subject.target.operator]
+    folder = next((parent for parent in file.parents if parent.name in operator.libraries), None)
+    library = folder.name if folder else operator.library
+    if folder:
         files = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
         facts["package_sha256"] = _sha256(sorted(files))
     if subject.provider != "paddle" and (native := _source(sys.modules.get(f"{library}_cpp"))):

@@ -128,7 +128,8 @@ def first_gpu(bridge: Bridge, target: Target) -> tuple[int, int]:
 def simulated(target: Target) -> Iterator[tuple[int, int] | None]:
     """Simulate the target's host, and give its compute capability."""
     cell, fault = _FAKES.get(target.provider or "", ("new+flash_mask", None))
-    with injection.installed(target.host) if target.installed else injection.inject(cell, target.host, fault):
+    fakes = injection.inject(cell, target.host, fault, supports=target.release or ())
+    with injection.installed(target.host) if target.installed else fakes:
         yield cells.HOSTS[target.host].capability
 
 

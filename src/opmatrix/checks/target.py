@@ -31,6 +31,8 @@ class Target:
     # Backend "fake": the simulated host, and whether the fakes are installed here or are to be injected.
     host: str = DEFAULT_HOST
     installed: bool = False
+    # Of injected fakes. None is the provider's usual one.
+    release: str | None = None
 
     @property
     def on_cpu(self) -> bool:
@@ -60,6 +62,8 @@ def replay_line(target: Target, settings: Settings, case: str) -> str:
         words += ["--impl", target.impl or "MODULE", "--device", target.device]
     if target.backend == "fake":
         words += ["--backend", "fake", "--host", target.host]
+    if target.release:
+        words += ["--release", target.release]
     if target.provider:
         words += ["--provider", target.provider]
     if target.framework != "paddle":

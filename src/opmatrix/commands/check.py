@@ -11,7 +11,7 @@ from opmatrix.checks.suites import SUITES, select, suite_for
 from opmatrix.checks.target import DEFAULT_TIMEOUTS, Settings, Target
 from opmatrix.commands.options import seconds
 from opmatrix.errors import UsageError, choose
-from opmatrix.loader.catalog import PROVIDERS
+from opmatrix.loader.catalog import PROVIDERS, RELEASES
 from opmatrix.matrix.cells import DEFAULT_HOST, HOSTS
 from opmatrix.report import terminal
 from opmatrix.report.model import Record
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--impl", metavar="MODULE[:ATTR]", help="your own implementation; MODULE may be a .py file")
     what.add_argument("--provider", help=f"{', '.join(PROVIDERS)} (default: the one that opmatrix.load picks)")
     what.add_argument("--host", help=f"the host that fakes simulate: {', '.join(HOSTS)} (default: {DEFAULT_HOST})")
+    what.add_argument("--release", help=f"the release that fakes follow: {', '.join(RELEASES)} (default: new)")
     what.add_argument("--device", choices=["gpu", "cpu"], help="where --impl gets its tensors (default: gpu)")
     what.add_argument(
         "--framework", choices=["paddle", "torch"], default="paddle", help="whose tensors --impl gets (default: paddle)"
@@ -46,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how.add_argument(
         "--require", action="append", default=[], metavar="OPERATOR", help="fail if none of its checks can run"
     )
+    # Before --release, these were short for --require.
+    how.add_argument("--r", "--re", dest="require", action="append", help=argparse.SUPPRESS)
     defaults = ", ".join(f"{limit:g} for {profile}" for profile, limit in DEFAULT_TIMEOUTS.items())
     how.add_argument("--timeout", type=seconds, metavar="S", help=f"deadline for each operator (default: {defaults})")
     how.add_argument("--list", action="store_true", help="print the selected checks and run none")
@@ -95,10 +98,17 @@ def _target(arguments: argparse.Namespace) -> Target:
         raise UsageError("Fakes run on the CPU. Leave --device out; --host picks the GPU that they simulate.")
     if arguments.device == "cpu" and not (fake or impl):
         raise UsageError("Real kernels need a GPU. On a CPU, check your own with --impl, or try --backend fake.")
+    provider = None if arguments.provider is None else choose("provider", arguments.provider, PROVIDERS)
+    release = None if arguments.release is None else RELEASES[choose("release", arguments.release, RELEASES)]
+    if release and not fake:
+        raise UsageError("--release names what fakes follow. Add --backend fake, or leave --release out.")
+    if release and provider not in (None, release.provider):
+        raise UsageError(f"The release {release.name} is provider {release.provider}. Leave --provider out.")
     return Target(
         operator="",
         backend="impl" if impl else "fake" if fake else "real",
-        provider=None if arguments.provider is None else choose("provider", arguments.provider, PROVIDERS),
+        provider=release.provider if release else provider,
+        release=release.name if release else None,
         impl=impl,
         device=arguments.device or "gpu",
         framework=arguments.framework,

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from opmatrix.errors import UsageError
+from opmatrix.loader.catalog import RELEASES
 from opmatrix.report import files
 from opmatrix.report.model import Record
 
@@ -28,6 +30,20 @@ def add_record_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             option, type=_writable, action=_OwnFile, metavar="FILE", help=f"also write the record as {name}"
         )
+
+
+def add_project_options(parser: argparse.ArgumentParser) -> None:
+    """For the commands that judge a project's code."""
+    purpose = f"a release that the code must work with (repeatable): {', '.join(RELEASES)}; default: all"
+    parser.add_argument("--supports", action="append", default=[], metavar="RELEASE", help=purpose)
+    parser.add_argument("--baseline", type=Path, metavar="RECORD", help="fail only on findings that this record lacks")
+
+
+def baseline_path(arguments: argparse.Namespace) -> Path | None:
+    path: Path | None = arguments.baseline
+    if would_replace(arguments.json, path) or would_replace(arguments.markdown, path):
+        raise UsageError(f"The record would replace the baseline {path}. Write it to another file.")
+    return path
 
 
 def write_record(record: Record, arguments: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from opmatrix import __version__
-from opmatrix.commands.options import seconds, would_replace
+from opmatrix.commands.options import add_project_options, baseline_path, seconds
 from opmatrix.errors import UsageError
 from opmatrix.probe import project
 from opmatrix.probe.config import Acceptance, Config, Options, find_config
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="stand in for each missing module that would stop an import; default: in a folder",
     )
-    parser.add_argument("--baseline", type=Path, metavar="RECORD", help="fail only on findings that this record lacks")
+    add_project_options(parser)
     parser.add_argument("--strict", action="store_true", default=None, help="fail on warnings too")
     # Before --strict, this was short for --stub.
     parser.add_argument("--st", dest="stub", action="append", help=argparse.SUPPRESS)
@@ -54,9 +54,7 @@ def run(arguments: argparse.Namespace) -> Record:
     flags = Options(**{**typed, "env": dict(map(_variable, arguments.env))})
     spec = arguments.target
     config = _config(spec)
-    if would_replace(arguments.json, arguments.baseline) or would_replace(arguments.markdown, arguments.baseline):
-        raise UsageError(f"The record would replace the baseline {arguments.baseline}. Write it to another file.")
-    baseline = Baseline(arguments.baseline) if arguments.baseline else None
+    baseline = Baseline(path) if (path := baseline_path(arguments)) else None
     try:
         plans = project.plans(spec, config, flags)
     except project.NothingFound as nothing:
@@ -67,7 +65,7 @@ def run(arguments: argparse.Namespace) -> Record:
     done = list(project.with_unreached_imports(list(zip(plans, project.run(plans), strict=True))))
     # A narrowed run cannot tell whether an accepted finding is still there, nor can a target that did not run.
     must_match: list[Acceptance] = []
-    if not (flags.cell or flags.host or flags.fault or flags.operator):
+    if not (flags.cell or flags.host or flags.fault or flags.operator or flags.supports):
         must_match += [entry for plan, probed in done if probed.rows for entry in plan.accept]
         is_whole = spec is None or (is_folder(spec) and config.folder.resolve().is_relative_to(Path(spec).resolve()))
         must_match += config.accept if is_whole else []

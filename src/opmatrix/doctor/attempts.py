@@ -15,10 +15,10 @@ from typing import Any
 import opmatrix
 from opmatrix.child.imports import Import, watch_loads
 from opmatrix.doctor.evidence import Failure, links_of, own_root
-from opmatrix.doctor.layout import LIBRARIES, ROOTS
+from opmatrix.doctor.layout import ROOTS
 from opmatrix.errors import headline
 from opmatrix.loader import hardware, proxy
-from opmatrix.loader.catalog import LOADABLE, OPERATORS, ROOT
+from opmatrix.loader.catalog import LIBRARIES, LOADABLE, OPERATORS, ROOT
 from opmatrix.loader.presence import is_installed
 from opmatrix.matrix.marks import is_fake
 
@@ -26,8 +26,8 @@ from opmatrix.matrix.marks import is_fake
 _ESSENTIAL = {
     *ROOTS,
     *LIBRARIES,
-    *(operator.library + operator.submodule for operator in OPERATORS.values()),
-    *(operator.library + operator.submodule.rpartition(".")[0] for operator in OPERATORS.values()),
+    *(library.name + library.submodule for library in LIBRARIES.values()),
+    *(library.name + library.submodule.rpartition(".")[0] for library in LIBRARIES.values()),
     "_extensions.ops",
 }
 
@@ -240,9 +240,10 @@ def _standalone(name: str, swallowed: Swallowed) -> Answer:
         if answer.status != "unsupported":
             return answer
         reason = answer.reason
+    library = operator.libraries[next(filter(is_installed, operator.libraries))]
     try:
-        with proxy.enabled(operator.proxy_scope) if has_paddle else contextlib.nullcontext():
-            module = importlib.import_module(operator.library + operator.submodule)
+        with proxy.enabled(operator.scope_for(library)) if has_paddle else contextlib.nullcontext():
+            module = importlib.import_module(library.name + library.submodule)
     except _FAILURES as error:
         return _broken(error, swallowed)
     return Answer("unsupported", reason=f"it imports, but {reason}", fake=is_fake(module))

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from opmatrix.child import process
 from opmatrix.doctor import attempts
 from opmatrix.doctor.attempts import Answer, unvendored
@@ -16,14 +18,13 @@ from opmatrix.doctor.evidence import Failure, Link, failure_from_ending
 from opmatrix.doctor.layout import PROVIDER_PACKAGES, Layout
 from opmatrix.doctor.packages import OPERATOR_PACKAGES
 from opmatrix.doctor.situation import Diagnosis, Situation
-from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, PROVIDERS, ROOT
+from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, PROVIDERS, ROOT, holders
 from opmatrix.loader.presence import is_installed
 from opmatrix.matrix.machine import dotted
 from opmatrix.report.model import Backend, Result
 
 Launcher = Callable[..., process.Child]
 _ABSENT = Answer("absent", reason="not installed")
-_FLEET_PACKAGES = {"old": "paddlefleet", "new": "paddlefleet-ops"}
 
 
 def try_everything(
@@ -44,7 +45,9 @@ def _plan(layout: Layout, modules: Sequence[list[str]]) -> Iterator[tuple[attemp
         yield attempts.try_paddle, ["paddle", *(f"{name}/paddle" for name in OPERATORS)]
     # PaddleFleet imports all its libraries at once, so one child serves for each API.
     served = [(api, [ROOT, *OPERATORS]) for api in layout.roots]
-    served += [("standalone", [name]) for name, entry in OPERATORS.items() if entry.library in layout.standalone]
+    served += [
+        ("standalone", [name]) for name, entry in OPERATORS.items() if entry.libraries.keys() & layout.standalone
+    ]
     for provider, names in served:
         yield partial(attempts.try_provider, provider, names), [f"{name}/{provider}" for name in names]
     yield attempts.try_loader, ["loader"]
@@ -101,10 +104,8 @@ def _paddle(answer: Answer | None, situation: Situation) -> Result:
 
 def _provider(operator: str, provider: str, answer: Answer, situation: Situation) -> Result:
     name = f"{operator}/{provider}"
-    package = (
-        OPERATORS[operator].library.replace("_", "-") if provider == "standalone" else _FLEET_PACKAGES.get(provider, "")
-    )
-    backend: Backend = "fake" if answer.fake else situation.backend(package)
+    packages = OPERATORS[operator].libraries if provider == "standalone" else holders(provider)
+    backend: Backend = "fake" if answer.fake else situation.backend(*map(canonicalize_name, packages))
     data = {"operator": operator, "provider": provider, "status": answer.status, "effects": answer.effects}
     if answer.failure:
         return _failed(name, backend, _first_failure(answer.failure, operator), situation, **data)
@@ -115,9 +116,9 @@ def _provider(operator: str, provider: str, answer: Answer, situation: Situation
 
 def _first_failure(failure: Failure, operator: str) -> Failure:
     """A library whose first error was swallowed fails again later, for a reason that misleads."""
-    library = OPERATORS[operator].library if operator in OPERATORS else None
+    libraries = OPERATORS[operator].libraries if operator in OPERATORS else {}
     for module, link in failure.swallowed.items():
-        if unvendored(module).partition(".")[0] == library:
+        if unvendored(module).partition(".")[0] in libraries:
             if link.headline in (known.headline for known in failure.links):
                 return failure
             return replace(failure, links=[*failure.links, link], blamed=link)

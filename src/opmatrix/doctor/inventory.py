@@ -12,7 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
 
-from opmatrix.doctor.layout import LIBRARIES, TOP_LEVEL, Layout, copies_on_path, leftover_folders
+from opmatrix.doctor.layout import TOP_LEVEL, Layout, copies_on_path, leftover_folders
 from opmatrix.doctor.packages import (
     OPERATOR_PACKAGES,
     OURS,
@@ -27,6 +27,7 @@ from opmatrix.doctor.packages import (
 from opmatrix.doctor.python_errors import ops_not_installed
 from opmatrix.doctor.situation import Diagnosis, Situation
 from opmatrix.errors import UsageError
+from opmatrix.loader.catalog import LIBRARIES, NEWEST, PACKAGE, RELEASES, holders
 from opmatrix.loader.presence import is_installed
 from opmatrix.report.model import Result
 from opmatrix.text import counted
@@ -57,11 +58,13 @@ def clash_result(clash: Clash, situation: Situation) -> Result:
 
 def _layout(situation: Situation) -> Result:
     layout, backend = situation.layout, situation.backend(*OPERATOR_PACKAGES)
-    if layout.has_paddlefleet and not layout.roots and "paddlefleet-ops" not in situation.packages:
-        cause = "paddlefleet is installed, but neither paddlefleet.ops nor paddlefleet_ops is"
+    wheel = next((name for name in holders("new") if name in situation.packages), None)
+    if layout.has_paddlefleet and not layout.roots and not wheel:
+        cause = f"{PACKAGE} is installed, but neither {RELEASES['old'].root} nor {NEWEST.root} is"
         return ops_not_installed(situation).as_result("layout", backend, cause)
-    if "paddlefleet-ops" in situation.packages and "new" not in layout.roots:
-        return _files_gone("paddlefleet-ops", "paddlefleet_ops", situation, "layout")
+    if wheel and "new" not in layout.roots:
+        package = next(release.package for release in RELEASES.values() if release.distribution == wheel)
+        return _files_gone(wheel, package, situation, "layout")
     notes = [
         f"{folder} has no __init__.py, and imports as an empty package. If an uninstall left it, delete it."
         for folder in leftover_folders()
@@ -73,8 +76,12 @@ def _layout(situation: Situation) -> Result:
             "over the first's native code. Keep one where you can."
         )
     if not layout.roots:
-        notes.append(f"To get the operators: {situation.install('paddlefleet-ops')}")
-    return Result("layout", "passed", backend, str(layout), data={"roots": layout.roots, "notes": notes})
+        notes.append(f"To get the operators: {situation.install_operators()}")
+    releases = {api: [release.name for release in layout.releases(api)] for api in layout.roots}
+    for api, names in releases.items():
+        notes += [f"{layout.roots[api]} is laid out as the release {' or '.join(names)}."] if names else []
+    data = {"roots": layout.roots, "releases": releases, "notes": notes}
+    return Result("layout", "passed", backend, str(layout), data=data)
 
 
 def _files_gone(package: str, module: str, situation: Situation, name: str) -> Result:

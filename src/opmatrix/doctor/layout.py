@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from opmatrix.loader.catalog import FLEET_ROOTS, OPERATORS
+from opmatrix.loader.catalog import FLEET_ROOTS, LIBRARIES, PACKAGE, RELEASES, Release
 from opmatrix.loader.presence import is_installed
 
-LIBRARIES = [operator.library for operator in OPERATORS.values()]
 # A root comes before one that it lies in.
 ROOTS = sorted((root for roots in FLEET_ROOTS.values() for root in roots), reverse=True)
 PROVIDER_PACKAGES = [*sorted({root.partition(".")[0] for root in ROOTS}), *LIBRARIES]
@@ -41,7 +40,7 @@ class Layout:
     def _found_by(cls, exists: Callable[[str], bool]) -> Layout:
         roots = {api: root for api, names in FLEET_ROOTS.items() if (root := next(filter(exists, names), None))}
         vendored = {api: [name for name in LIBRARIES if exists(f"{root}.{name}")] for api, root in roots.items()}
-        return cls(roots, vendored, list(filter(exists, LIBRARIES)), exists("paddlefleet"))
+        return cls(roots, vendored, list(filter(exists, LIBRARIES)), exists(PACKAGE))
 
     def __str__(self) -> str:
         parts = [
@@ -49,15 +48,24 @@ class Layout:
             for api, root in self.roots.items()
         ]
         if self.has_paddlefleet and not self.roots:
-            parts.append("paddlefleet without operators")
+            parts.append(f"{PACKAGE} without operators")
         if self.standalone:
             parts.append(f"standalone {', '.join(self.standalone)}")
         return "; ".join(parts) or "no PaddleFleet and no standalone library"
 
-    def holders(self, library: str) -> list[str]:
-        """Every package that carries a copy of the library."""
-        roots = [root for api, root in self.roots.items() if library in self.vendored[api]]
-        return roots + ["the standalone package"] * (library in self.standalone)
+    def holders(self, *names: str) -> list[str]:
+        """Every package that carries a library of one of these names."""
+        roots = [root for api, root in self.roots.items() if not set(names).isdisjoint(self.vendored[api])]
+        return roots + ["the standalone package"] * (not set(names).isdisjoint(self.standalone))
+
+    def releases(self, api: str) -> list[Release]:
+        """Those that have this root and these libraries. Files alone do not tell them apart."""
+        return [
+            release
+            for release in RELEASES.values()
+            if release.root == self.roots[api]
+            and set(self.vendored[api]) == {library.name for library in release.libraries if library.operator}
+        ]
 
 
 def copies_on_path(name: str) -> list[Path]:
@@ -68,8 +76,9 @@ def copies_on_path(name: str) -> list[Path]:
 def leftover_folders() -> list[Path]:
     """Folders with a package's name and no __init__.py. They import without an error, and hold nothing."""
     folders = [Path(folder) for name in TOP_LEVEL for folder in _folders(_specs(name))]
-    folders += [folder / "ops" for folder in folders if folder.name == "paddlefleet" and (folder / "ops").is_dir()]
-    return [folder for folder in dict.fromkeys(folders) if not any(folder.glob("__init__.*"))]
+    roots = [Path(*root.split(".")) for root in ROOTS]
+    folders += [folder.parent / root for folder in folders for root in roots if root.parts[0] == folder.name]
+    return [folder for folder in dict.fromkeys(folders) if folder.is_dir() and not any(folder.glob("__init__.*"))]
 
 
 def bare_folders(name: str) -> list[str]:

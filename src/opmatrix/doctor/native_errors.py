@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from opmatrix.doctor.evidence import Failure
 from opmatrix.doctor.situation import Diagnosis, Situation
-from opmatrix.loader.catalog import OPERATORS
+from opmatrix.loader.catalog import DISTRIBUTIONS, OPERATORS
 from opmatrix.matrix.machine import dotted
 
 _NO_DEVICE = re.compile(r"CUDA error\(100\)|no CUDA-capable device|No CUDA GPUs are available|Found no NVIDIA driver")
@@ -80,8 +80,8 @@ def registered_twice(failure: Failure, situation: Situation, operator: str) -> D
             f"{tvm_ffi or 'apache-tvm-ffi'} registers a type attribute that TileLang's libraries register again.",
             situation.install(f"apache-tvm-ffi<{_TVM_FFI_LIMIT}"),
         )
-    holders = situation.layout.holders(OPERATORS[operator].library) if operator in OPERATORS else []
-    where = f" It is in {' and '.join(holders)}." if len(holders) > 1 else ""
+    copies = situation.layout.holders(*OPERATORS[operator].libraries) if operator in OPERATORS else []
+    where = f" It is in {' and '.join(copies)}." if len(copies) > 1 else ""
     return Diagnosis(
         "two-copies",
         f"Two copies of one native library were loaded into one process.{where}",
@@ -106,9 +106,9 @@ def unsupported_gpu(failure: Failure, situation: Situation, operator: str) -> Di
     if not stated and not _WRONG_GPU.search(failure.root.message):
         return None
     # Code that imports a library itself names it only in the message.
-    named = (entry for entry in OPERATORS.values() if entry.library in failure.root.message)
+    named = (entry for entry in OPERATORS.values() if any(name in failure.root.message for name in entry.libraries))
     wanted = OPERATORS.get(operator) or next(named, OPERATORS["deep_ep"])
-    least, capability = int(stated or wanted.standalone_needs), situation.capability
+    least, capability = int(stated or wanted.kernels[0]), situation.capability
     has = f"this GPU has {dotted(capability)}" if capability else "this host shows no GPU"
     meaning = f"The library holds no code for this GPU. It needs compute capability {least}.0 or more; {has}."
     if capability and capability[0] >= least:
@@ -130,7 +130,7 @@ def cuda_mismatch(failure: Failure, situation: Situation, operator: str) -> Diag
         return Diagnosis(
             "cuda-mismatch",
             f"The library was built for CUDA {runtime[1]}, and this environment has CUDA {dotted(cuda)}.",
-            f"Replace it with a build for CUDA {dotted(cuda)}. For PaddleFleet: {situation.install('paddlefleet-ops')}",
+            f"Replace it with a build for CUDA {dotted(cuda)}. For PaddleFleet: {situation.install_operators()}",
         )
     if _CUDA_SYMBOL.match(_first_group(_UNDEFINED, message)) or _OLD_CUDA_LIBRARY.search(message):
         return Diagnosis(
@@ -197,7 +197,7 @@ def missing_toolkit(failure: Failure, situation: Situation, operator: str) -> Di
 
 def _nvshmem_advice(situation: Situation) -> str:
     """PaddleFleet's own requirement is best: for some CUDA versions it names Paddle's build of NVSHMEM."""
-    owners = [situation.packages[name] for name in ("paddlefleet-ops", "paddlefleet") if name in situation.packages]
+    owners = [situation.packages[name] for name in reversed(DISTRIBUTIONS) if name in situation.packages]
     for requirement in (entry for owner in owners for entry in owner.requires if "nvshmem" in entry.name):
         return situation.install(f"{requirement.name}{requirement.specifier}")
     if situation.cuda:

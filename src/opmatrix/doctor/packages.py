@@ -16,10 +16,11 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from packaging.version import InvalidVersion, Version
 
 from opmatrix.errors import UsageError, headline
+from opmatrix.loader.catalog import DISTRIBUTIONS, LIBRARIES
 from opmatrix.matrix.marks import is_fake_distribution
 
 PADDLE_BUILDS = ("paddlepaddle", "paddlepaddle-gpu", "paddlepaddle-xpu")
-OPERATOR_PACKAGES = ("paddlefleet", "paddlefleet-ops", "flash-mask", "deep-gemm", "deep-ep")
+OPERATOR_PACKAGES = tuple(map(canonicalize_name, (*DISTRIBUTIONS, *LIBRARIES)))
 # The packages whose health is the doctor's business. Others matter only through what they pin.
 OURS = (*PADDLE_BUILDS, *OPERATOR_PACKAGES)
 

@@ -6,10 +6,10 @@ import re
 
 from opmatrix.doctor.attempts import unvendored
 from opmatrix.doctor.evidence import Failure
-from opmatrix.doctor.layout import LIBRARIES, bare_folders
+from opmatrix.doctor.layout import bare_folders
 from opmatrix.doctor.packages import active_pins, clashes
 from opmatrix.doctor.situation import Diagnosis, Situation
-from opmatrix.loader.catalog import FLEET_ROOTS
+from opmatrix.loader.catalog import LIBRARIES, NEWEST, OPERATORS, PACKAGE, RELEASES
 
 # Where the name to import is not the name to install.
 _DISTRIBUTIONS = {
@@ -23,6 +23,7 @@ _DISTRIBUTIONS = {
     "paddle": "paddlepaddle-gpu",
 }
 _LACKS_NAME = re.compile(r"cannot import name '\w+' from '([\w.]+)'|module '([\w.]+)' has no attribute")
+_LACKS_MEMBER = re.compile(r"cannot import name '(\w+)' from '([\w.]+)'|module '([\w.]+)' has no attribute '(\w+)'")
 _LACKS_PART = re.compile(r"cannot import name '(\w+)' from partially initialized module '([\w.]+)'")
 _REFUSES_VERSION = re.compile(
     r"\b(?:requires?|needs?)\b[^\n]{0,60}?[<>=]=? ?\d+\.\d|[<>=]=\d[\d.,<>=]* is required|\bis too (?:old|new)\b"
@@ -42,29 +43,41 @@ def bad_setting(failure: Failure, situation: Situation, operator: str) -> Diagno
 def ops_not_installed(situation: Situation) -> Diagnosis:
     return Diagnosis(
         "ops-not-installed",
-        "The operators are a separate wheel, paddlefleet-ops, which installing paddlefleet does not bring.",
-        situation.install("paddlefleet-ops"),
+        f"The operators are a separate wheel, {NEWEST.distribution}, which installing {PACKAGE} does not bring.",
+        situation.install_operators(),
     )
 
 
 def wrong_layout(failure: Failure, situation: Situation, operator: str) -> Diagnosis | None:
     missing, roots = _missing_module(failure), situation.layout.roots
-    if "cannot import name 'ops' from 'paddlefleet'" in failure.root.message:
-        missing = "paddlefleet.ops"
-    asked = next((api for api, names in FLEET_ROOTS.items() if missing in (*names, names[-1].split(".")[0])), None)
+    if lacking := _LACKS_MEMBER.search(failure.root.message):
+        missing = ".".join(filter(None, (lacking[2], lacking[1], lacking[3], lacking[4])))
+    if renamed := _renamed_library(missing, situation):
+        meaning = f"The code asks for {missing}, and the installed release has it as {renamed}."
+        return Diagnosis("wrong-layout", meaning, f"Import {renamed}, or use opmatrix.load(), which serves both names.")
+    asked = next((each.provider for each in RELEASES.values() if missing in (each.root, each.package)), None)
     if asked is None:
         return None
     if not roots:
         if asked == "new":
             return ops_not_installed(situation)
-        step = f"{situation.install('paddlefleet-ops')}, and load with opmatrix.load(), which serves both layouts."
+        step = f"{situation.install_operators()}, and load with opmatrix.load(), which serves both layouts."
         return Diagnosis("ops-not-installed", f"The code asks for {missing}, and neither API is installed.", step)
     step = 'Load with opmatrix.load("deep_ep") and the like, which serves both layouts'
     return Diagnosis(
         "wrong-layout",
         f"The code asks for {missing} (the {asked} API), and what is installed is the {situation.layout}.",
-        f"{step}; or: {situation.install('paddlefleet-ops')}" if asked == "new" else f"{step}.",
+        f"{step}; or: {situation.install_operators()}" if asked == "new" else f"{step}.",
     )
+
+
+def _renamed_library(missing: str, situation: Situation) -> str | None:
+    root, _, name = missing.rpartition(".")
+    api = next((api for api, installed in situation.layout.roots.items() if installed == root), None)
+    if api is None or name not in LIBRARIES:
+        return None
+    others = OPERATORS[str(LIBRARIES[name].operator)].libraries.keys() - {name}
+    return next((f"{root}.{other}" for other in situation.layout.vendored[api] if other in others), None)
 
 
 def torch_proxy(failure: Failure, situation: Situation, operator: str) -> Diagnosis | None:
@@ -77,7 +90,7 @@ def torch_proxy(failure: Failure, situation: Situation, operator: str) -> Diagno
     if root.type in ("AttributeError", "TypeError") and _OLD_PROXY_CALL.search(call):
         meaning = "This Paddle has dropped paddle.compat.enable_torch_proxy, which older PaddleFleet calls."
         older = situation.install("paddlepaddle-gpu==3.3.*")
-        return Diagnosis("dependency-too-new", meaning, f"Move to paddlefleet-ops, or: {older}")
+        return Diagnosis("dependency-too-new", meaning, f"Move to {NEWEST.distribution}, or: {older}")
     if _missing_module(failure) == "torch":
         return Diagnosis(
             "torch-proxy",
@@ -168,10 +181,10 @@ def _how_to_get(module: str, situation: Situation) -> str:
     top = module.partition(".")[0]
     name = _distribution(top)
     if top in LIBRARIES:
-        return f"Use PaddleFleet's copy through opmatrix.load(). It comes with: {situation.install('paddlefleet-ops')}"
+        return f"Use PaddleFleet's copy through opmatrix.load(). It comes with: {situation.install_operators()}"
     if pins := active_pins(situation.packages).get(name):
         return situation.install(f"{name}{pins[0].requirement.specifier}")
-    if top in _DISTRIBUTIONS or top in ("paddlefleet", "triton", "setuptools"):
+    if top in _DISTRIBUTIONS or top in (PACKAGE, "triton", "setuptools"):
         return situation.install(name)
     # A guessed name may belong to anyone.
     return f"Check the spelling, then install the package that provides {module}."

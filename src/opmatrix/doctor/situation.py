@@ -8,6 +8,7 @@ from typing import Any
 from opmatrix.doctor.indexes import install_advice
 from opmatrix.doctor.layout import Layout
 from opmatrix.doctor.packages import Package
+from opmatrix.loader.catalog import NEWEST
 from opmatrix.matrix.machine import Machine, Release
 from opmatrix.report.model import Backend, Result
 
@@ -29,6 +30,9 @@ class Situation:
 
     def install(self, requirement: str) -> str:
         return install_advice(requirement, self.cuda, self.capability)
+
+    def install_operators(self) -> str:
+        return self.install(NEWEST.distribution)
 
     def backend(self, *names: str) -> Backend:
         return "fake" if any(self.packages[name].fake for name in names if name in self.packages) else "real"

@@ -65,35 +65,44 @@ class Providers:
 
 def _from_fleet(root: ModuleType, operator: Operator) -> Any:
     # The root's own name, since the old one may be a shim for the new.
-    library = f"{root.__name__}.{operator.library}"
-    is_available = getattr(root, f"is_{operator.library}_available", None)
+    paths = {f"{root.__name__}.{name}": library for name, library in operator.libraries.items()}
     try:
-        if is_available is None:
-            _first_installed(library)
-        elif not is_available():
+        path = next(filter(is_installed, paths), None)
+        candidates = [paths[path]] if path else list(paths.values())
+        flag = next((library.flag for library in candidates if hasattr(root, library.flag)), None)
+        if flag and not getattr(root, flag)():
             # Touching a gated library raises the package's own explanation; a CPU build has none.
-            getattr(root, operator.library, None)
-            reason = f"{root.__name__}.is_{operator.library}_available() is False {_gpu_words()}"
-            raise _Declined("unsupported", RuntimeError(reason))
-        # On XPU is_deep_ep_available() is True although nothing is loaded.
-        _require_capability(library, 0)
-        return _entry_point(library + operator.submodule, operator)
+            for library in candidates:
+                getattr(root, library.name, None)
+            raise _Declined("unsupported", RuntimeError(f"{root.__name__}.{flag}() is False {_gpu_words()}"))
+        if not (path or flag):
+            raise _absent(list(paths)[-1])
+        # The flags say yes on any later GPU, and on XPU, where nothing is loaded.
+        _require_kernels(path or root.__name__, operator.kernels)
+        if path is None:
+            raise ImportError(
+                f"{root.__name__}.{flag}() is True, but there is no {' or '.join(paths)}. "
+                "If this release has renamed the library, upgrade opmatrix."
+            )
+        return _entry_point(path + paths[path].submodule, operator)
     except RuntimeError as error:
-        if str(error).startswith(f"{library} not supported:"):
+        if str(error).startswith(tuple(f"{path} not supported:" for path in paths)):
             raise _Declined("unsupported", error) from None
         raise
 
 
 def _from_standalone(operator: Operator) -> Any:
-    _first_installed(operator.library)
-    _require_capability(operator.library, operator.standalone_needs)
-    with proxy.enabled(operator.proxy_scope):
-        return _entry_point(operator.library + operator.submodule, operator)
+    library = operator.libraries[_first_installed(*operator.libraries)]
+    _require_kernels(library.name, operator.kernels)
+    with proxy.enabled(operator.scope_for(library)):
+        return _entry_point(library.name + library.submodule, operator)
 
 
 def _from_paddle(operator: Operator) -> Any:
+    if not operator.builtin:
+        raise _Declined("absent", ModuleNotFoundError(f"Paddle has no {operator.name}"))
     _first_installed(operator.builtin)
-    _require_capability(f"Paddle's {operator.name}", operator.builtin_needs)
+    _require_kernels(f"Paddle's {operator.name}", operator.builtin_kernels)
     return _entry_point(operator.builtin, operator)
 
 
@@ -106,14 +115,22 @@ def _first_installed(*names: str) -> str:
     for name in names:
         if is_installed(name):
             return name
-    raise _Declined("absent", ModuleNotFoundError(f"No module named {names[-1]!r}", name=names[-1]))
+    raise _absent(names[-1])
 
 
-def _require_capability(what: str, major: int) -> None:
+def _absent(name: str) -> _Declined:
+    return _Declined("absent", ModuleNotFoundError(f"No module named {name!r}", name=name))
+
+
+def _require_kernels(what: str, majors: range) -> None:
     capability = hardware.query_capability()
-    if capability is None or capability[0] < major:
-        needed = f"compute capability {major}.0 or more" if major else "a CUDA GPU"
-        raise _Declined("unsupported", RuntimeError(f"{what} needs {needed} and cannot run {_gpu_words()}"))
+    if capability is None or capability[0] < majors[0]:
+        reason = f"needs compute capability {majors[0]}.0 or more"
+    elif capability[0] not in majors:
+        reason = f"has kernels up to compute capability {majors[-1]}.x"
+    else:
+        return
+    raise _Declined("unsupported", RuntimeError(f"{what} {reason} and cannot run {_gpu_words()}"))
 
 
 def _gpu_words() -> str:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from opmatrix.errors import chain, headline
+from opmatrix.loader.catalog import NEWEST
 
 Status = Literal["loaded", "absent", "unsupported", "broken"]
 
 _NEXT_STEPS = {
     "broken": "Repair the broken install: `opmatrix doctor` names the cause and the fix.",
     "unsupported": "Use a GPU that the installed package supports, or fall back to another kernel.",
-    "absent": "Install paddlefleet-ops from Paddle's own wheel index: `opmatrix doctor` gives the command.",
+    "absent": f"Install {NEWEST.distribution} from Paddle's own wheel index: `opmatrix doctor` gives the command.",
 }
 
 

@@ -51,7 +51,7 @@ def resolve(operator: str, order: str | Iterable[str] | None = None) -> Resoluti
 
 
 def flash_attention_version() -> int | None:
-    """4 where flash_mask loads on Blackwell or later, 3 on Hopper, otherwise 2; None without CUDA."""
+    """4 where its library loads on Blackwell, 3 on Hopper, otherwise 2; None without CUDA."""
     capability = hardware.capability()
     if capability is None:
         return None

@@ -4,11 +4,28 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from opmatrix.loader.catalog import PACKAGE, RELEASES, Release
+
 __all__ = ["CELLS", "REAL_CELLS", "RUNTIME", "WITH_FLASH_MASK", "Cell"]
 
-# After a fake's folder name, this asks for the build that carries flash_mask.
+# After a fake's folder name, this asks for the build that carries its attention library.
 WITH_FLASH_MASK = "+flash_mask"
 RUNTIME = "runtime"
+
+
+def fake_of(release: Release) -> str:
+    """The folder under fakes/."""
+    return f"{release.distribution}-{release.name}".removesuffix("-new")
+
+
+def whole_build(release: Release) -> str:
+    """The fake with all that the real package carries."""
+    return fake_of(release) + WITH_FLASH_MASK * bool(release.library_of("flashmask_attention"))
+
+
+def release_of(fake: str) -> Release | None:
+    folder = fake.removesuffix(WITH_FLASH_MASK)
+    return next((release for release in RELEASES.values() if fake_of(release) == folder), None)
 
 
 @dataclass(frozen=True)
@@ -24,17 +41,17 @@ class Cell:
 
     @property
     def distributions(self) -> tuple[str, ...]:
-        """The fakes that make up the cell, by their folders under fakes/."""
+        """The fakes that make up the cell, by their folders under fakes/. Each provider has the release of its name."""
         build = WITH_FLASH_MASK * self.flash_mask
         names = [RUNTIME]
         if self.old:
-            names.append("paddlefleet-old" + build)
+            names.append(fake_of(RELEASES["old"]) + build)
         elif self.new:
-            names.append("paddlefleet")
+            names.append(PACKAGE)
         elif self.flash_mask:
             names.append("flash-mask")
         if self.new:
-            names.append("paddlefleet-ops" + build)
+            names.append(fake_of(RELEASES["new"]) + build)
         return tuple(names)
 
 
@@ -67,6 +84,7 @@ HOSTS = {
         Host("sm90", (9, 0), "H100"),
         Host("sm100", (10, 0), "B200"),
         Host("sm103", (10, 3), "B300"),
+        Host("sm120", (12, 0), "RTX 5090"),
     )
 }
 DEFAULT_HOST = "sm100"

@@ -1,15 +1,18 @@
-"""The fake distributions as their pyproject.toml files describe them."""
+"""The fake distributions: a release as the catalog describes it, any other as its pyproject.toml does."""
 
 from __future__ import annotations
 
+import os
 import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from opmatrix.errors import choose
-from opmatrix.matrix.cells import WITH_FLASH_MASK
+from opmatrix.errors import UsageError, choose
+from opmatrix.loader.catalog import RELEASES, Release
+from opmatrix.matrix.cells import WITH_FLASH_MASK, fake_of, release_of
+from opmatrix.matrix.marks import VERSION_MARK
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -63,17 +66,53 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 @cache
 def folders() -> tuple[str, ...]:
-    return tuple(sorted(path.parent.name for path in FAKES.glob("*/pyproject.toml")))
+    return tuple(sorted([*_with_a_pyproject(), *map(fake_of, RELEASES.values())]))
+
+
+def _with_a_pyproject() -> list[str]:
+    return [path.parent.name for path in FAKES.glob("*/pyproject.toml")]
 
 
 @cache
 def describe(name: str) -> FakeDistribution:
-    """`name` is a folder under fakes/. An API carries flash_mask only if "+flash_mask" follows."""
+    """`name` is a folder under fakes/. A release carries its attention library only if "+flash_mask" follows."""
     folder = FAKES / choose("fake distribution", name.removesuffix(WITH_FLASH_MASK), folders())
-    fake = FakeDistribution(folder, read_toml(folder / "pyproject.toml"))
-    if not name.endswith(WITH_FLASH_MASK):
-        fake.includes.pop("../flash-mask/flash_mask", None)
-    return fake
+    if release := release_of(folder.name):
+        return FakeDistribution(folder, _pyproject(release, folder, name.endswith(WITH_FLASH_MASK)))
+    return FakeDistribution(folder, read_toml(folder / "pyproject.toml"))
+
+
+def _pyproject(release: Release, folder: Path, with_attention: bool) -> dict[str, Any]:
+    if not (folder / release.package).is_dir():
+        raise UsageError(f"The release {release.name} has no fake. Write it in {folder / release.package}.")
+    includes, root = {release.package: release.package}, release.root.replace(".", "/")
+    for library in release.libraries:
+        if library.operator and (with_attention or library.operator != "flashmask_attention"):
+            fake = library_fake(library.name)
+            for source, target in fake.includes.items():
+                includes[os.path.relpath(fake.folder / source, folder)] = f"{root}/{target}"
+    for module in (FAKES / "root-modules").glob("*.py"):
+        if module.stem in release.names and not (folder / root / module.name).exists():
+            includes[os.path.relpath(module, folder)] = f"{root}/{module.name}"
+    project = {
+        "name": release.distribution,
+        "version": release.version + VERSION_MARK,
+        "description": f"FAKE, made by opmatrix for tests on a CPU: PaddleFleet's release {release.name}",
+        "requires-python": ">=3.10",
+        "classifiers": ["Private :: Do Not Upload"],
+        # As the real package declares them. Fakes are installed with --no-deps.
+        "dependencies": list(release.pins),
+    }
+    wheel = {"exclude": ["*"], "force-include": includes}
+    return {"project": project, "tool": {"hatch": {"build": {"targets": {"wheel": wheel}}}}}
+
+
+def library_fake(library: str) -> FakeDistribution:
+    """The standalone fake, which the releases carry too."""
+    for fake in map(describe, _with_a_pyproject()):
+        if library in fake.modules:
+            return fake
+    raise UsageError(f"The library {library} has no fake. Write one in a folder under {FAKES}.")
 
 
 @cache

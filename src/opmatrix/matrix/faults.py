@@ -6,13 +6,15 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
+from opmatrix.loader.catalog import FLEET_ROOTS, OPERATORS, PACKAGE, RELEASES, Release
 from opmatrix.loader.proxy import NEW_PROXY_NAMES, OLD_PROXY_NAMES
-from opmatrix.matrix.cells import RUNTIME, WITH_FLASH_MASK
+from opmatrix.matrix.cells import RUNTIME, WITH_FLASH_MASK, fake_of, release_of, whole_build
 
 Trouble = Callable[[], None]
-BUILTIN_DEEP_EP = "paddle.distributed.communication.deep_ep"
-BUILTIN_DEEP_GEMM = "paddle.incubate.fp8.deep_gemm"
+BUILTIN_DEEP_EP = OPERATORS["deep_ep"].builtin
+BUILTIN_DEEP_GEMM = OPERATORS["deep_gemm"].builtin
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Fault:
     paddle_lacks: tuple[str, ...] = ()
     # It ends or stalls the process, so it runs only when named.
     fatal: bool = False
+    # The release that it installs, if nothing else is different.
+    release: str | None = None
 
     @property
     def changes_the_install(self) -> bool:
@@ -47,18 +51,43 @@ def _hang() -> None:
         time.sleep(60)
 
 
-def _replaces(replacements: Mapping[str, str]) -> Callable[[tuple[str, ...]], tuple[str, ...]]:
-    return lambda installed: tuple(replacements.get(name, name) for name in installed)
+def with_release(installed: tuple[str, ...], release: Release) -> tuple[str, ...]:
+    """The release in place of any other of its provider."""
+
+    def replaced(name: str) -> str:
+        if (present := release_of(name)) is None or present.provider != release.provider:
+            return name
+        return whole_build(release) if name.endswith(WITH_FLASH_MASK) else fake_of(release)
+
+    return tuple(map(replaced, installed))
 
 
-def _both_builds(old: str, new: str) -> dict[str, str]:
-    return {old: new, old + WITH_FLASH_MASK: new + WITH_FLASH_MASK}
+def _another_release(release: Release) -> Fault:
+    """Every release that no healthy cell holds is a fault."""
+    libraries = ", ".join(library.name for library in release.libraries if library.operator)
+    cell = release.provider + WITH_FLASH_MASK * whole_build(release).endswith(WITH_FLASH_MASK)
+    places = [f"{cell}@{host}" for host in ("sm90", "sm100")]
+    return Fault(
+        _RELEASE_FAULTS.get(release.name, release.name),
+        f"The {release.provider} API is the release {release.name}: {release.root}, with {libraries}.",
+        # The old API is asked first, so what it lacks may hide the new.
+        (*places, *["both+flash_mask@sm100"] * (release.provider == "old")),
+        reinstall=partial(with_release, release=release),
+        release=release.name,
+    )
+
+
+def _without_attention_in_the_old(installed: tuple[str, ...]) -> tuple[str, ...]:
+    usual = fake_of(RELEASES["old"])
+    return tuple(usual if name == usual + WITH_FLASH_MASK else name for name in installed)
 
 
 def _in_every_provider(trouble: Trouble) -> dict[str, Trouble]:
     return dict.fromkeys(("nvcc", "deep_gemm_cpp", "deep_ep_cpp", "cutlass"), trouble)
 
 
+# The others bear the name of their release.
+_RELEASE_FAULTS = {"early": "early-old-api", "transitional": "transitional-layout", "late": "late-new-api"}
 _STANDALONE = ("deep-gemm", "deep-ep", "flash-mask")
 _EACH_API = ("old+flash_mask@sm100", "new+flash_mask@sm100")
 _UNDEFINED_SYMBOL = _raises(ImportError, "deep_gemm_cpp.so: undefined symbol: _ZN3c104cuda20getCurrentCUDAStreamEa")
@@ -99,7 +128,7 @@ FAULTS = {
             "stale-old-api",
             "Only the old API has an undefined symbol; a new one beside it works.",
             ("both+flash_mask@sm100",),
-            trouble={"paddlefleet.ops.deep_gemm": _UNDEFINED_SYMBOL},
+            trouble={f"{RELEASES['old'].root}.deep_gemm": _UNDEFINED_SYMBOL},
         ),
         Fault(
             "no-cutlass",
@@ -113,37 +142,24 @@ FAULTS = {
             _EACH_API,
             trouble={"cutlass": _raises(ImportError, "cannot import name 'ThrMma' from 'cutlass.cute.core'")},
         ),
-        Fault(
-            "early-old-api",
-            "The old API dates from before is_flash_mask_available.",
-            ("old@sm100", "both+flash_mask@sm100"),
-            reinstall=_replaces(
-                dict.fromkeys(("paddlefleet-old", "paddlefleet-old" + WITH_FLASH_MASK), "paddlefleet-early")
-            ),
-        ),
+        *(_another_release(release) for release in RELEASES.values() if release.name != release.provider),
         Fault(
             "old-without-flash-mask",
             "The old API has no usable flash_mask; a new one beside it has.",
             ("both+flash_mask@sm100",),
-            reinstall=_replaces({"paddlefleet-old" + WITH_FLASH_MASK: "paddlefleet-old"}),
+            reinstall=_without_attention_in_the_old,
         ),
         Fault(
-            "late-new-api",
-            "The new API serves flash_mask on sm90 too.",
-            ("new+flash_mask@sm90",),
-            reinstall=_replaces(_both_builds("paddlefleet-ops", "paddlefleet-ops-late")),
-        ),
-        Fault(
-            "transitional-layout",
-            "The new API lies one level down, at paddlefleet_ops.ops.",
-            ("new+flash_mask@sm100",),
-            reinstall=_replaces(_both_builds("paddlefleet-ops", "paddlefleet-ops-transitional")),
+            "no-ops-wheel",
+            "The current paddlefleet is installed alone. It has no operators, and does not bring their wheel.",
+            ("new@sm90", "new@sm100"),
+            reinstall=lambda installed: (RUNTIME, PACKAGE),
         ),
         Fault(
             "leftover-folder",
             "An uninstall left empty folders, which import as namespace packages.",
             ("new+flash_mask@sm100", "neither@sm100"),
-            empty_folders=("paddlefleet/ops", "paddlefleet_ops", "deep_gemm", "deep_ep"),
+            empty_folders=(*(RELEASES[name].root.replace(".", "/") for name in FLEET_ROOTS), "deep_gemm", "deep_ep"),
         ),
         Fault(
             "standalone-beside",

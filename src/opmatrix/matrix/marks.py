@@ -6,7 +6,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from opmatrix.loader.catalog import FLEET_ROOTS, OPERATORS, ROOT
+from opmatrix.loader.catalog import FLEET_ROOTS, LIBRARIES, OPERATORS, ROOT
 
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
@@ -54,12 +54,16 @@ def identify(value: object) -> tuple[str, str] | None:
     for operator in OPERATORS.values():
         if f"{name}.".startswith(f"{operator.builtin}."):
             return operator.name, "paddle"
-        if {operator.library, f"{operator.library}_cpp"} & set(name.split(".")):
+    # What lies in `_extensions.flashmask` is no copy of the library of that name.
+    parts = name.partition("._extensions.")[0].split(".")
+    for library in LIBRARIES.values():
+        if {library.name, f"{library.name}_cpp"} & set(parts):
+            operator = OPERATORS[str(library.operator)]
             # A package that imports does not show that its function does.
             if operator.function and not _has_function(value, namespace, operator.function):
                 return None
-            return operator.name, _provider(file, operator.library)
-    if issubclass(type(value), ModuleType) and "is_deep_gemm_available" in namespace:
+            return operator.name, _provider(file, library.name)
+    if issubclass(type(value), ModuleType) and "blocked_import_messages" in namespace:
         return next((ROOT, provider) for provider, roots in FLEET_ROOTS.items() if name in roots)
     return None
 

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 import opmatrix
 from opmatrix.loader import proxy
-from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS
+from opmatrix.loader.catalog import FLEET_ROOTS, LIBRARIES, LOADABLE
 from opmatrix.loader.presence import is_installed
 from opmatrix.matrix.distributions import distribution_names, top_level_names
 from opmatrix.matrix.marks import is_fake_distribution
@@ -25,7 +25,7 @@ def observe() -> dict[str, Any]:
     """JSON values only. It imports every provider, so call it in a child process or an injected cell."""
     seen: dict[str, Any] = {"operators": {name: _resolution(name) for name in LOADABLE}}
     seen["attention_version"] = opmatrix.flash_attention_version()
-    seen["roots"] = {names[-1]: _root(names[-1]) for names in FLEET_ROOTS.values()}
+    seen["roots"] = {name: _root(name) for names in FLEET_ROOTS.values() for name in names}
     packages = top_level_names() - {_RUNTIME}
     seen["installed"] = {name: is_installed(name) for name in sorted(packages)}
     seen["modules"] = {
@@ -61,14 +61,14 @@ def _resolution(operator: str) -> dict[str, Any]:
 def _root(name: str) -> dict[str, Any]:
     seen: dict[str, Any] = {"import": _outcome(lambda: importlib.import_module(name).__name__)}
     if name in sys.modules:
-        seen.update({operator.library: _library(name, operator.library) for operator in OPERATORS.values()})
+        seen.update({library: _library(name, library) for library in LIBRARIES})
     return seen
 
 
 def _library(root_name: str, library: str) -> dict[str, Any]:
     root, dotted = sys.modules[root_name], f"{root_name}.{library}"
     return {
-        "flag": _outcome(lambda: getattr(root, f"is_{library}_available")()),
+        "flag": _outcome(lambda: getattr(root, LIBRARIES[library].flag)()),
         "hasattr": _outcome(lambda: hasattr(root, library)),
         "find_spec": _outcome(lambda: importlib.util.find_spec(dotted) is not None),
         "import": _outcome(lambda: importlib.import_module(dotted).__name__),

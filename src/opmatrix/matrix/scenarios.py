@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
-from opmatrix.errors import choose
-from opmatrix.loader.catalog import LOADABLE
+from opmatrix.errors import UsageError, choose
+from opmatrix.loader.catalog import LOADABLE, RELEASES
 from opmatrix.matrix import expected
-from opmatrix.matrix.cells import CELLS, DEFAULT_HOST, HOSTS
-from opmatrix.matrix.faults import FAULTS, HEALTHY, Fault
+from opmatrix.matrix.cells import CELLS, DEFAULT_HOST, HOSTS, release_of
+from opmatrix.matrix.faults import FAULTS, HEALTHY, Fault, with_release
 
 NO_FAULT = "none"
 
@@ -20,14 +20,19 @@ class Scenario:
     cell: str
     host: str = DEFAULT_HOST
     fault: str | None = None
+    # The project's releases; none means all. Where the cell's own is not among them, the newest takes its place.
+    supports: tuple[str, ...] = ()
 
     @classmethod
-    def named(cls, cell: str, host: str = DEFAULT_HOST, fault: str | None = None) -> Scenario:
+    def named(
+        cls, cell: str, host: str = DEFAULT_HOST, fault: str | None = None, supports: Iterable[str] = ()
+    ) -> Scenario:
         """From names as a user typed them."""
         return cls(
             choose("cell", cell, CELLS),
             choose("host", host, HOSTS),
             None if fault is None else choose("fault", fault, FAULTS),
+            supported(supports),
         )
 
     @property
@@ -40,8 +45,26 @@ class Scenario:
 
     @property
     def distributions(self) -> tuple[str, ...]:
-        healthy = CELLS[self.cell].distributions
-        return self.departure.reinstall(healthy) if self.departure.reinstall else healthy
+        installed = CELLS[self.cell].distributions
+        if self.departure.reinstall:
+            installed = self.departure.reinstall(installed)
+        for release in (RELEASES[name] for name in reversed(self.supports)):
+            if release.provider not in self.supports and release.provider in _releases(installed):
+                installed = with_release(installed, release)
+        return installed
+
+    @property
+    def releases(self) -> list[str]:
+        """Those that are installed."""
+        return _releases(self.distributions)
+
+    @property
+    def is_supported(self) -> bool:
+        return not self.supports or set(self.releases) <= set(self.supports)
+
+    def healthy(self, cell: str | None = None) -> Scenario:
+        """This cell, or another, on the same host and without a fault."""
+        return replace(self, cell=cell or self.cell, fault=None)
 
     def expected(self, operator: str) -> str | None:
         """The provider that should win in the default order, or None."""
@@ -53,9 +76,23 @@ class Scenario:
         return expected.attention_version(self.distributions, HOSTS[self.host].major, self.departure)
 
 
-def combine(cells: Iterable[str], hosts: Iterable[str], faults: Iterable[str | None]) -> list[Scenario]:
+def _releases(fakes: Iterable[str]) -> list[str]:
+    return [release.name for release in map(release_of, fakes) if release]
+
+
+def supported(names: str | Iterable[str]) -> tuple[str, ...]:
+    """Releases as a user typed them, in the catalog's order."""
+    typed = " ".join(map(str, [names] if isinstance(names, str) else names)).replace(",", " ").split()
+    chosen = {choose("release", name, RELEASES) for name in typed}
+    return tuple(name for name in RELEASES if name in chosen)
+
+
+def combine(
+    cells: Iterable[str], hosts: Iterable[str], faults: Iterable[str | None], supports: Sequence[str] = ()
+) -> list[Scenario]:
     """Every combination, each once."""
-    return list(dict.fromkeys(Scenario.named(cell, host, fault) for fault, cell, host in product(faults, cells, hosts)))
+    combinations = product(faults, cells, hosts)
+    return list(dict.fromkeys(Scenario.named(cell, host, fault, supports) for fault, cell, host in combinations))
 
 
 def where_it_matters(fault: str) -> list[Scenario]:
@@ -64,7 +101,11 @@ def where_it_matters(fault: str) -> list[Scenario]:
 
 
 def chosen_scenarios(
-    cells: Sequence[str] = (), hosts: Sequence[str] = (), faults: Sequence[str] = (), everything: bool = False
+    cells: Sequence[str] = (),
+    hosts: Sequence[str] = (),
+    faults: Sequence[str] = (),
+    everything: bool = False,
+    supports: Sequence[str] = (),
 ) -> list[Scenario]:
     """Every healthy cell on every host, and each fault where it matters; or, with `everything`, the whole product."""
     named_cells = [choose("cell", name, CELLS) for name in cells]
@@ -82,7 +123,13 @@ def chosen_scenarios(
             scenarios += combine(named_cells or usual_cells, named_hosts or usual_hosts, [fault])
         else:
             scenarios += [at for at in where_it_matters(fault) if at.cell in all_cells and at.host in all_hosts]
-    return list(dict.fromkeys(scenarios))
+    scenarios = [replace(scenario, supports=supported(supports)) for scenario in dict.fromkeys(scenarios)]
+    if scenarios and not any(scenario.is_supported for scenario in scenarios):
+        raise UsageError(
+            f"Each chosen scenario holds a release outside supports ({', '.join(supports)}). "
+            f"Choose another cell or fault, or add --supports {scenarios[0].releases[0]}."
+        )
+    return [scenario for scenario in scenarios if scenario.is_supported]
 
 
 def with_baselines(scenarios: Iterable[Scenario]) -> list[Scenario]:
@@ -90,5 +137,7 @@ def with_baselines(scenarios: Iterable[Scenario]) -> list[Scenario]:
     chosen = list(scenarios)
     # The default host serves every operator, so it shows which ones the target is about.
     hosts = list(dict.fromkeys([*(scenario.host for scenario in chosen), DEFAULT_HOST]))
-    standalone = combine(["neither"], hosts, ["standalone-only"])
-    return list(dict.fromkeys([*chosen, *combine(CELLS, hosts, [None]), *standalone]))
+    baselines = [*combine(CELLS, hosts, [None]), *combine(["neither"], hosts, ["standalone-only"])]
+    for supports in dict.fromkeys(scenario.supports for scenario in chosen):
+        chosen += [replace(scenario, supports=supports) for scenario in baselines]
+    return list(dict.fromkeys(chosen))

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from opmatrix.errors import UsageError, choose
-from opmatrix.loader.catalog import LOADABLE
+from opmatrix.loader.catalog import LOADABLE, RELEASES
 from opmatrix.matrix.cells import CELLS, HOSTS
 from opmatrix.matrix.distributions import read_toml
 from opmatrix.matrix.faults import FAULTS
-from opmatrix.matrix.inject.source import function_at
-from opmatrix.matrix.scenarios import NO_FAULT, Scenario
+from opmatrix.matrix.scenarios import NO_FAULT, Scenario, supported
 from opmatrix.probe.rules import KINDS, Finding
+from opmatrix.source import function_at
 
 _NAMES = {"finding": KINDS, "operator": LOADABLE, "cell": CELLS, "host": HOSTS, "fault": [NO_FAULT, *FAULTS]}
 _PLACE = {"file": (str, "a path in quotes"), "function": (str, "a name in quotes"), "line": (int, "a whole number")}
@@ -70,6 +70,7 @@ class Options:
     timeout: float | None = None
     infer_stubs: bool | None = None
     strict: bool | None = None
+    supports: list[str] = field(default_factory=list)
 
     def then(self, closer: Options) -> Options:
         """`closer` adds to env, stub and skip-init, and replaces the rest."""
@@ -157,6 +158,8 @@ def _value(key: str, value: Any) -> Any:
             for name, text in variables.items()
         }
     names = [_typed(name, str, key, "a list of names in quotes").strip() for name in _listed(value)]
+    if key == "supports" and not supported(names):
+        raise UsageError(f"supports names no release. Leave it out for all, or choose from: {', '.join(RELEASES)}.")
     return [choose(key, name, _NAMES[key]) for name in names] if key in _NAMES else names
 
 

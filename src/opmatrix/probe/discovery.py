@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import ast
-import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from opmatrix.loader.catalog import FLEET_ROOTS, OPERATORS
-from opmatrix.matrix.inject import source
-from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE
+from opmatrix import source
+from opmatrix.loader.catalog import FLEET_ROOTS, LIBRARIES, OPERATORS, PACKAGE
+from opmatrix.matrix.inject.own_fleet import OLD_ROOT
+from opmatrix.matrix.project_files import python_files
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 _ROOTS = {root for roots in FLEET_ROOTS.values() for root in roots}
-_LIBRARIES = {operator.library for operator in OPERATORS.values()}
+_LIBRARIES = set(LIBRARIES)
 _BUILTINS = {
     rf"{re.escape(operator.builtin)}(\.\w+)?\.{operator.function}" if operator.function else re.escape(operator.builtin)
     for operator in OPERATORS.values()
+    if operator.builtin
 }
 _OWN_LOADER = r"opmatrix\.(load|resolve)"
 _OPERATOR_PATH = re.compile(
@@ -27,7 +28,6 @@ _OPERATOR_PATH = re.compile(
 )
 _WORDS = {"opmatrix", *_LIBRARIES, *OPERATORS, *(root.partition(".")[0] for root in _ROOTS), " ops", ".ops"}
 _ANY_WORD = re.compile("|".join(map(re.escape, _WORDS)).encode())
-_NEVER_ENTERED = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
 _PROGRAMS = ("setup.py", "__main__.py")
 
 
@@ -44,7 +44,7 @@ class Found:
 
 
 def discover(folder: Path) -> Iterator[Found]:
-    trees = {file: _read(file) for file in _python_files(folder)}
+    trees = {file: _read(file) for file in python_files(folder)}
     # One module may name the roots for another to import.
     constants = {name for tree in trees.values() if isinstance(tree, ast.Module) for name in _root_constants(tree)}
     for file, tree in trees.items():
@@ -75,24 +75,6 @@ def _root_constants(tree: ast.Module) -> Iterator[str]:
             yield from (
                 part.id for part in ast.walk(node) if isinstance(part, ast.Name) and type(part.ctx) is ast.Store
             )
-
-
-def _python_files(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if _holds_the_projects_code(Path(parent, name)))
-        yield from (Path(parent, name) for name in sorted(files) if name.endswith(".py") and not name.startswith("."))
-
-
-def _holds_the_projects_code(folder: Path) -> bool:
-    is_package = (folder / "__init__.py").is_file()
-    if is_package and not (folder.parent / "__init__.py").is_file() and folder.name in _ROOTS | _LIBRARIES:
-        return False  # a provider's own source, which the cell replaces
-    is_environment = (folder / "pyvenv.cfg").is_file() or (folder / "conda-meta").is_dir()
-    is_a_copy = folder.name == "build" and not is_package and any(folder.glob("lib*"))
-    is_old_root = ".".join(folder.absolute().parts[-2:]) == OLD_ROOT
-    return not (
-        folder.name.startswith(".") or folder.name in _NEVER_ENTERED or is_environment or is_a_copy or is_old_root
-    )
 
 
 class _Module:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from rich.console import Console
@@ -18,8 +16,8 @@ from opmatrix.probe.rules import KINDS
 from opmatrix.probe.runner import Probed, Row
 from opmatrix.report import markdown
 from opmatrix.report.model import verdict_line
-from opmatrix.report.redaction import redact, safe
-from opmatrix.report.terminal import STYLES, print_table, print_verdict
+from opmatrix.report.redaction import safe
+from opmatrix.report.terminal import STYLES, annotate, print_table, print_verdict
 from opmatrix.text import counted, one_line, plain
 
 Item = TypeVar("Item")
@@ -43,7 +41,7 @@ def grid(probed: Probed) -> Grid | None:
     if not rows:
         return None
     hosts = [host for host in HOSTS if any(row.scenario.host == host for row in rows)]
-    entries = {row.scenario: _entry(row, probed.operators) for row in rows}
+    entries = {replace(row.scenario, supports=()): _entry(row, probed.operators) for row in rows}
     lines = {
         (at.cell, at.fault): tuple(entries.get(Scenario(at.cell, host, at.fault), "") for host in hosts)
         for at in entries
@@ -159,13 +157,13 @@ class Report:
             out.print(one_line(f"{shown.title} in {labels}", 2000), style="bold")
             print_table(shown.headings, shown.rows, out)
             out.print("".join(f"{one_line(line)}\n" for line in shown.legend))
-        if os.environ.get("GITHUB_ACTIONS") == "true":
-            for annotation in self._annotations():
-                out.print(annotation)
+        self._annotate(out)
+        out.print(self._releases())
         print_verdict(out, self._review.record, self._facts())
 
     def markdown(self) -> str:
         lines = ["# `opmatrix probe`", "", f"**{verdict_line(self._review.record, self._facts())}**", ""]
+        lines += [self._releases(), ""]
         blocks = ["\n".join(cause.lines()) for cause in self._causes if cause.is_open]
         settled = "\n".join(cause.lines()[0] for cause in self._causes if not cause.is_open)
         lines += markdown.within_budget(
@@ -177,6 +175,13 @@ class Report:
             lines += [f"{shown.title} in {markdown.code(labels)}", "", *markdown.table(shown.headings, shown.rows)]
             lines += [markdown.fenced(safe("\n".join(shown.legend)))] if shown.legend else []
         return "\n".join(lines)
+
+    def _releases(self) -> str:
+        verdicts = self._review.record.context["releases"]
+        names = {verdict: ", ".join(alike) for verdict, alike in grouped(verdicts, verdicts.get).items()}
+        others = {"fails": "Fails on", "not tested": "Not tested"}
+        rest = "".join(f" {words}: {names[verdict]}." for verdict, words in others.items() if verdict in names)
+        return f"Works on the fakes of these releases: {names.get('works', 'none')}.{rest}"
 
     def _facts(self) -> str:
         review = self._review
@@ -208,16 +213,11 @@ class Report:
         for shown, labels in grouped(grids, grids.__getitem__).items():
             yield ", ".join(labels), shown
 
-    def _annotations(self) -> Iterator[str]:
-        """GitHub's workflow commands, which put a finding on its line in a pull request."""
+    def _annotate(self, out: Console) -> None:
         for cause in filter(lambda cause: cause.is_open, self._causes):
             finding = cause.first.finding
-            file = os.path.relpath(
-                Path(finding.file).resolve(), Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
-            )
-            text = safe("\n".join([finding.message, *(line.strip() for line in cause.lines()[1:])]), 4000)
-            fields = f"file={_escaped(plain(redact(file)), ':,')},line={finding.line},title=opmatrix {finding.kind}"
-            yield f"::{'error' if cause.first.counts else 'warning'} {fields}::{_escaped(text)}"
+            lines = [finding.message, *(line.strip() for line in cause.lines()[1:])]
+            annotate(out, finding.file, finding.line, finding.kind, "\n".join(lines), fails=cause.first.counts)
 
 
 def _is_exotic(case: Case) -> bool:
@@ -248,7 +248,3 @@ def _tally(causes: Sequence[Cause]) -> str:
     levels = [cause.first.level for cause in causes if cause.is_open]
     words = {"error": "finding", "warning": "warning", "not run": "untested part"}
     return ", ".join(counted(levels.count(level), word) for level, word in words.items() if level in levels)
-
-
-def _escaped(text: str, also: str = "") -> str:
-    return text.translate({ord(mark): f"%{ord(mark):02X}" for mark in f"%\r\n{also}"})

@@ -20,6 +20,7 @@ from opmatrix.child.entry_points import attribute_of
 from opmatrix.errors import headline, shown
 from opmatrix.loader.catalog import LOADABLE
 from opmatrix.loader.resolver import order_variable
+from opmatrix.matrix.expected import NotStated
 from opmatrix.matrix.inject import stubs
 from opmatrix.matrix.inject.injection import inject
 from opmatrix.matrix.inject.own_fleet import use_own_fleet
@@ -45,7 +46,7 @@ _BREADTH = 200
 def observe(target: Target, scenario: Scenario, interrupt_at: int | None) -> Outcome:
     outcome = Outcome(available=available(target, scenario))
     # Never left: the process ends with the scenario, and leaving would only cost time.
-    cell = inject(scenario.cell, scenario.host, scenario.fault, stub=target.stubs)
+    cell = inject(scenario.cell, scenario.host, scenario.fault, stub=target.stubs, supports=scenario.supports)
     _entered.append(cell)
     cell.__enter__()
     os.environ.update(target.env)
@@ -91,13 +92,20 @@ def observe(target: Target, scenario: Scenario, interrupt_at: int | None) -> Out
 
 
 def available(target: Target, scenario: Scenario) -> dict[str, str | None]:
-    available = {operator: scenario.expected(operator) for operator in LOADABLE}
-    # Only a chosen order needs a second import of the providers; the tests hold the default one to `expected`.
-    for operator in LOADABLE:
-        if (order := target.env.get(order_variable(operator), "").strip()) and scenario.fault != "ctrl-c":
-            with inject(scenario.cell, scenario.host, scenario.fault):
-                available[operator] = opmatrix.resolve(operator, order).provider
-    return available
+    return {operator: _provider(operator, target, scenario) for operator in LOADABLE}
+
+
+def _provider(operator: str, target: Target, scenario: Scenario) -> str | None:
+    order = target.env.get(order_variable(operator), "").strip()
+    never_loads = scenario.fault == "ctrl-c" or scenario.departure.fatal
+    # The tests hold the loader to what is stated, which spares a second import of the providers.
+    with suppress(NotStated):
+        if never_loads or not order:
+            return scenario.expected(operator)
+    if never_loads:
+        return None
+    with inject(scenario.cell, scenario.host, scenario.fault, supports=scenario.supports):
+        return opmatrix.resolve(operator, order or None).provider
 
 
 def _use(module: ModuleType, target: Target, outcome: Outcome) -> None:

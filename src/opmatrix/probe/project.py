@@ -13,7 +13,7 @@ from pathlib import Path
 from opmatrix.child import process
 from opmatrix.child.entry_points import is_file
 from opmatrix.errors import UsageError
-from opmatrix.matrix.scenarios import Scenario, chosen_scenarios, with_baselines
+from opmatrix.matrix.scenarios import Scenario, chosen_scenarios, supported, with_baselines
 from opmatrix.probe import runner
 from opmatrix.probe.config import Acceptance, Config, Entry, Options
 from opmatrix.probe.discovery import Found, discover
@@ -117,8 +117,9 @@ def _plan(entry: Entry, config: Config, flags: Options) -> Plan:
         options.skip_init,
         options.timeout or DEFAULT_TIMEOUT,
         bool(options.infer_stubs),
+        supports=supported(options.supports),
     )
-    scenarios = chosen_scenarios(options.cell, options.host, options.fault, bool(options.all))
+    scenarios = chosen_scenarios(options.cell, options.host, options.fault, bool(options.all), target.supports)
     return Plan(target, scenarios, entry.accept, bool(options.strict))
 
 
@@ -157,7 +158,8 @@ def with_unreached_imports(done: Sequence[tuple[Plan, Probed]]) -> Iterator[tupl
     told = {plan.found.file for plan, probed in done if plan.found and probed.gap}
     for plan, probed in done:
         # With fewer scenarios, it is no news that some lines do not run.
-        if (found := plan.found) and found.file not in told and set(chosen_scenarios()) <= set(plan.scenarios):
+        is_whole = set(chosen_scenarios(supports=plan.target.supports)) <= set(plan.scenarios)
+        if (found := plan.found) and found.file not in told and is_whole:
             told.add(found.file)
             if lines := [line for line in found.imports if (found.file.resolve(), line) not in reached]:
                 others = f" The same holds at line {', '.join(map(str, lines[1:]))}." if lines[1:] else ""

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import ast
-import hashlib
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from opmatrix import __version__
 from opmatrix.errors import UsageError
-from opmatrix.matrix.inject import source
-from opmatrix.matrix.inject.source import function_at
+from opmatrix.loader.catalog import RELEASES, SM90_AND_SM100
+from opmatrix.matrix.cells import HOSTS
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.probe.config import Acceptance, Config
 from opmatrix.probe.project import Plan
@@ -22,35 +19,14 @@ from opmatrix.probe.rules import ERRORS, GAPS, WARNINGS, Finding
 from opmatrix.probe.runner import Probed, Row
 from opmatrix.report.files import read_json
 from opmatrix.report.model import Record, Result, Status
+from opmatrix.source import Place, fingerprints, function_at
 
 # These depend on the scenario, so in one more they are new. The others are faults of the line itself.
 _PER_SCENARIO = ("died", "escaped", "missed")
-Place = tuple[str, str, int]
-
-
-def fingerprints(findings: Iterable[Finding], project: Path) -> dict[Place, str]:
-    """A name for each kind, file and line, made from the function and the statement there."""
-    named: dict[Place, str] = {}
-    alike: dict[str, int] = {}
-    for kind, file, line in sorted(set(map(place, findings))):
-        parts = (kind, os.path.relpath(file, project), source.function_at(file, line), _statement(file, line))
-        digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-        alike[digest] = alike.get(digest, 0) + 1
-        named[kind, file, line] = f"{digest}-{alike[digest]}"
-    return named
 
 
 def place(finding: Finding) -> Place:
     return finding.kind, finding.file, finding.line
-
-
-def _statement(file: str, line: int) -> str:
-    nodes = source.enclosing(file, line)
-    if len(nodes) > 1 and isinstance(nodes[-1], ast.ExceptHandler):
-        # One `except:` looks like the next, so what it guards tells them apart.
-        guarded = [part for statement in getattr(nodes[-2], "body", []) for part in ast.walk(statement)]
-        nodes = sorted(guarded, key=lambda part: not isinstance(part, ast.Import | ast.ImportFrom))[:1]
-    return ast.unparse(nodes[-1]).partition("\n")[0] if nodes and line > 1 else ""
 
 
 class Baseline:
@@ -170,7 +146,7 @@ class Review:
         return (entry.covers(case.finding, case.scenario) for case in self.cases)
 
     def _compare(self, project: Path, baseline: Baseline | None) -> None:
-        named = fingerprints((case.finding for case in self.cases), project)
+        named = fingerprints((place(case.finding) for case in self.cases), project)
         if baseline:
             baseline.follow(named)
         for index, case in enumerate(self.cases):
@@ -184,7 +160,9 @@ class Review:
             own = [case for case in self.cases if case.label == label]
             for row in probed.rows:
                 winners = {operator: row.outcome.winner(operator) for operator in probed.operators}
-                data = {**asdict(row.scenario), "winners": winners, "raised": row.outcome.raised}
+                at = row.scenario
+                data: dict[str, Any] = {"cell": at.cell, "host": at.host, "fault": at.fault, "releases": at.releases}
+                data |= {"winners": winners, "raised": row.outcome.raised}
                 cases = [case for case in own if case.row is row]
                 results.append(
                     _result(f"{label} {row.scenario.id}", probed, row.summary, cases, data, row.outcome.output)
@@ -196,12 +174,38 @@ class Review:
             summary = f"The accept entry with {entry} no longer matches a finding."
             results.append(Result(f"accept {entry}", "failed", "fake", summary, "Remove it from pyproject.toml."))
         context: dict[str, Any] = {"opmatrix": __version__, "targets": list(self.targets), "stood_in": self.stood_in}
+        context["releases"] = self.releases()
         context["incomplete"] = any(case.counts for case in self.cases if case.level == "not run")
         return Record("probe", list({result.name: result for result in results}.values()), context)
+
+    def releases(self) -> dict[str, str]:
+        """Whether the code works on each release, judged where that alone is installed and its kernels exist."""
+        verdicts = {}
+        for name in RELEASES:
+            own = [_works(probed, name) for probed in self.targets.values() if probed.rows]
+            verdicts[name] = "fails" if False in own else "works" if own and all(own) else "not tested"
+        return verdicts
 
     @property
     def stood_in(self) -> list[str]:
         return sorted({name for probed in self.targets.values() for name in probed.stood_in})
+
+
+def _works(probed: Probed, release: str) -> bool | None:
+    """An accepted finding is still there, so it counts. None if the release was not tested."""
+    rows = [
+        row
+        for row in probed.rows
+        if row.scenario.releases == [release]
+        and (row.scenario.fault is None or row.scenario.departure.release)
+        and HOSTS[row.scenario.host].major in SM90_AND_SM100
+    ]
+    if any(finding.kind in _PER_SCENARIO for row in rows for finding in row.findings):
+        return False
+    is_untested = probed.gap and not probed.got_an_operator
+    if not rows or is_untested or any(row.outcome.limit for row in rows):
+        return None
+    return not all(row.outcome.raised for row in rows)
 
 
 def _too_broadly_accepted(cases: Sequence[Case]) -> Iterator[Case]:

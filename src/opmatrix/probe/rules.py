@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, ROOT
+from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, RELEASES, ROOT
 from opmatrix.loader.proxy import NEW_PROXY_NAMES, OLD_PROXY_NAMES
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.probe.outcome import Outcome, Place, Tried, shown_path
@@ -64,7 +64,7 @@ class Judge:
         if outcome.died:
             yield finding_at(
                 "died",
-                self._outcomes[Scenario("neither", scenario.host)].defined_at,
+                self._outcomes[scenario.healthy("neither")].defined_at,
                 f"The process {outcome.died}.",
                 "No handler can catch this. Try the import in a child process first, as `opmatrix doctor` does.",
             )
@@ -90,27 +90,29 @@ class Judge:
         ):
             return
         tries = [entry for entry in outcome.imports if not entry.module.startswith("paddle.")] or outcome.imports
-        library = _library(operator)
 
         def relevance(entry: Tried) -> tuple[bool, ...]:
-            names_it = any(library in name for name in (entry.module, *entry.members))
+            names_it = any(
+                library in name for library in _libraries(operator) for name in (entry.module, *entry.members)
+            )
             return bool(entry.error and outcome.raised), names_it, bool(entry.error)
 
         placed = [entry for entry in reversed(tries) if entry.stack]
         where = max(placed, key=relevance).stack[0] if placed else None
+        advice = _how_to_reach(operator, provider, scenario, outcome, provider in self._providers_taken(operator))
         got_words = "only Paddle's built-in" if got else "none"
         yield finding_at(
             "missed",
             where or outcome.began_at or outcome.defined_at,
             f"The {provider} provider has a working {operator}, and the target got {got_words}.",
-            f"{_how_to_reach(provider, scenario, outcome, provider in self._providers_taken(operator))} {_OR_LOAD}",
+            f"{advice} {_OR_LOAD}",
             operator,
             outcome.root_cause if outcome.raised else None,
         )
 
     def _lost_to_the_fault(self, scenario: Scenario, outcome: Outcome, operator: str) -> Iterator[Finding]:
         """The warnings: the target has the operator without the fault, and lacks it now."""
-        healthy, fault = self._outcomes[Scenario(scenario.cell, scenario.host)], scenario.departure
+        healthy, fault = self._outcomes[scenario.healthy()], scenario.departure
         had, got = healthy.winner(operator), outcome.winner(operator)
         if had is None or got == had or got not in (None, "paddle"):
             return
@@ -163,13 +165,13 @@ class Judge:
         never_taken = not self._providers_taken(operator) - {"paddle"}
         if never_taken and provider in FLEET_ROOTS and operator in self._tried_in_vain and _tries(outcome, operator):
             return True
-        library = _library(operator)
-        roots = FLEET_ROOTS.get(provider, (library,))
-        tries = [entry for entry in outcome.imports if f"{entry.module}.".startswith(f"{roots[-1]}.")]
+        libraries = _libraries(operator)
+        roots = tuple(f"{root}." for root in FLEET_ROOTS.get(provider, libraries))
+        tries = [entry for entry in outcome.imports if f"{entry.module}.".startswith(roots)]
         if not tries or not tries[-1].error:
             return False
         # It may have been after something else, such as a library that this host gates.
-        return library in tries[-1].module + tries[-1].error or never_taken
+        return any(library in tries[-1].module + tries[-1].error for library in libraries) or never_taken
 
     def _escaped(self, scenario: Scenario, outcome: Outcome) -> Iterator[Finding]:
         if outcome.raised is None or outcome.raised_import_error:
@@ -177,7 +179,7 @@ class Judge:
         where = outcome.raised_at or outcome.defined_at
         if not outcome.raised_by_provider:
             fix = "Make this line safe where the operator or the GPU is missing, or raise ImportError from the cause."
-            healthy = self._outcomes[Scenario(scenario.cell, scenario.host)]
+            healthy = self._outcomes[scenario.healthy()]
             if (
                 scenario.departure.paddle_lacks in (NEW_PROXY_NAMES, OLD_PROXY_NAMES)
                 and healthy.raised != outcome.raised
@@ -187,7 +189,7 @@ class Judge:
             yield finding_at("escaped", where, f"The target itself raised {outcome.raised}", fix)
             return
         another_works = any(outcome.available[operator] for operator in self._operators)
-        copes = self._outcomes[Scenario("neither", scenario.host)].raised is None
+        copes = self._outcomes[scenario.healthy("neither")].raised is None
         if another_works or copes:
             though = "another provider works" if another_works else "the target copes when nothing is installed"
             fix = f"Catch Exception here, not only ImportError, keep it, and go on to the next provider. {_OR_LOAD}"
@@ -196,14 +198,14 @@ class Judge:
             )
 
 
-def _library(operator: str) -> str:
-    return OPERATORS[operator].library if operator in OPERATORS else operator
+def _libraries(operator: str) -> list[str]:
+    return list(OPERATORS[operator].libraries) if operator in OPERATORS else [operator]
 
 
 def _tries(outcome: Outcome, operator: str) -> list[Tried]:
     """The target's imports from the operator's library, other than Paddle's built-in."""
     paths = [(entry, entry.module.split(".")) for entry in outcome.imports]
-    return [entry for entry, parts in paths if OPERATORS[operator].library in parts and parts[0] != "paddle"]
+    return [entry for entry, parts in paths if OPERATORS[operator].libraries.keys() & parts and parts[0] != "paddle"]
 
 
 def _tried_in_vain(outcomes: Mapping[Scenario, Outcome]) -> set[str]:
@@ -248,18 +250,23 @@ def _side_effects(outcome: Outcome) -> Iterator[Finding]:
         )
 
 
-def _how_to_reach(provider: str, scenario: Scenario, outcome: Outcome, is_tried: bool) -> str:
+def _how_to_reach(operator: str, provider: str, scenario: Scenario, outcome: Outcome, is_tried: bool) -> str:
     """`is_tried` says whether the target takes this provider in another cell."""
     if provider not in FLEET_ROOTS:
         return f"Go on to the {provider} provider after any Exception, with the torch proxy on for it."
-    root = FLEET_ROOTS[provider][0 if scenario.fault == "transitional-layout" else -1]
+    release = next(RELEASES[name] for name in scenario.releases if RELEASES[name].provider == provider)
+    root, library = release.root, release.library_of(operator)
+    asked = {part for entry in outcome.imports for part in (*entry.module.split("."), *entry.members)}
+    if library and library.name not in asked and not asked.isdisjoint(_libraries(operator)):
+        return f"The release {release.name} has it as {root}.{library.name}{library.submodule}. Try that name too."
     if any(entry.module.startswith(root) for entry in outcome.imports):
         return f"Check the path under {root}, and keep what it gives whatever else failed."
     worked = {entry.module for entry in outcome.imports if not entry.error}
     for other, roots in FLEET_ROOTS.items():
-        if other != provider and is_tried and any(module.startswith(roots) for module in worked):
+        shadow = next((name for name in roots if any(module.startswith(name) for module in worked)), None)
+        if other != provider and is_tried and shadow:
             return (
-                f"The {other} API shadows the {provider}: {roots[-1]} imports, so {root} is never tried. "
+                f"The {other} API shadows the {provider}: {shadow} imports, so {root} is never tried. "
                 "Go on to it also when the first API imports but lacks the operator."
             )
     return f"Try {root} too, whenever the providers before it do not give the operator."

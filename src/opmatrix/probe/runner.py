@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from opmatrix import source
 from opmatrix.child import process
 from opmatrix.errors import UsageError
 from opmatrix.matrix.cells import HOSTS
-from opmatrix.matrix.inject import injection, source
+from opmatrix.matrix.inject import injection
 from opmatrix.matrix.scenarios import Scenario, with_baselines
 from opmatrix.probe.observer import observe
 from opmatrix.probe.outcome import Outcome, Place
@@ -24,7 +25,6 @@ from opmatrix.probe.target import Target
 Job = tuple[Scenario, int | None]
 Runner = Callable[[Target, Sequence[Job]], list[Outcome]]
 
-_EVERYTHING_LOADS = Scenario("both+flash_mask")
 # Of the optional modules that were missing, how many of the last may have caused a failure.
 _SUSPECTS = 5
 _DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -58,6 +58,10 @@ class CannotRun(UsageError):
         self.outcome = outcome
 
 
+def _everything_loads(target: Target) -> Scenario:
+    return Scenario("both+flash_mask", supports=target.supports)
+
+
 def run_jobs(target: Target, jobs: Sequence[Job]) -> list[Outcome]:
     start = process.fork if can_fork() else process.spawn
     starters = [
@@ -86,7 +90,7 @@ def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = No
 
     operators = judged_operators(outcomes, target.operator)
     got_an_operator = any(outcome.winner(operator) for outcome in outcomes.values() for operator in operators)
-    best = outcomes[_EVERYTHING_LOADS]
+    best = outcomes[_everything_loads(target)]
     on_gpus = [outcome for scenario, outcome in outcomes.items() if HOSTS[scenario.host].capability]
     if best.obstacle and not best.limit and not any(outcome.returned or outcome.held for outcome in on_gpus):
         raise CannotRun(best.obstacle, best)
@@ -115,10 +119,13 @@ def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = No
 def _outcomes(target: Target, scenarios: Sequence[Scenario], run: Runner) -> tuple[Target, dict[Scenario, Outcome]]:
     """One scenario goes first, since what stops it will most often stop them all."""
     outcomes: dict[Scenario, Outcome] = {}
-    for batch in ([_EVERYTHING_LOADS], [scenario for scenario in scenarios if scenario != _EVERYTHING_LOADS]):
+    for batch in (
+        [_everything_loads(target)],
+        [scenario for scenario in scenarios if scenario != _everything_loads(target)],
+    ):
         outcomes.update(zip(batch, run(target, [(scenario, None) for scenario in batch]), strict=True))
         missing = {outcome.missing for outcome in outcomes.values() if outcome.missing} - set(target.needed)
-        stuck = [at for at in batch if outcomes[at].hollow or (at == _EVERYTHING_LOADS and outcomes[at].raised)]
+        stuck = [at for at in batch if outcomes[at].hollow or (at == _everything_loads(target) and outcomes[at].raised)]
         if stuck and not missing:
             missing = _optional_in_name_only(target, stuck[0], outcomes[stuck[0]], run)
         if missing and target.infer_stubs:
@@ -126,7 +133,7 @@ def _outcomes(target: Target, scenarios: Sequence[Scenario], run: Runner) -> tup
         for scenario, outcome in outcomes.items():
             if outcome.wrong_call:
                 raise CannotRun(outcome.wrong_call + _also_missing(target, scenario, outcome, run), outcome)
-        if target.discovered and "still running" in (died := outcomes[_EVERYTHING_LOADS].died or ""):
+        if target.discovered and "still running" in (died := outcomes[_everything_loads(target)].died or ""):
             raise UsageError(f"The process {died}. If it is a script, guard it with __main__; or raise --timeout.")
     return target, outcomes
 
@@ -162,7 +169,7 @@ def _check_guesses(target: Target, outcomes: Mapping[Scenario, Outcome], run: Ru
 
 
 def _gap(target: Target, outcomes: Mapping[Scenario, Outcome], got_an_operator: bool) -> Finding | None:
-    best = outcomes[_EVERYTHING_LOADS]
+    best = outcomes[_everything_loads(target)]
     if got_an_operator or best.limit:
         return None
     imports = [entry for outcome in outcomes.values() for entry in outcome.imports]

@@ -25,11 +25,12 @@ from typing import Any, NamedTuple
 from opmatrix.child import process
 from opmatrix.child.imports import Import, watch_requests
 from opmatrix.loader import proxy
+from opmatrix.loader.catalog import PACKAGE
 from opmatrix.matrix.cells import RUNTIME, WITH_FLASH_MASK
 from opmatrix.matrix.distributions import describe, normalised, top_level_names
 from opmatrix.matrix.inject import stubs
 from opmatrix.matrix.inject.hearing import in_paddle
-from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE
+from opmatrix.matrix.inject.own_fleet import OLD_ROOT
 from opmatrix.matrix.marks import is_fake, own_attributes
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.probe.observer import available, observe

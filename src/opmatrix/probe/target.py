@@ -9,10 +9,10 @@ from pathlib import Path
 
 from opmatrix.child import entry_points
 from opmatrix.errors import UsageError, choose
-from opmatrix.loader.catalog import LOADABLE
+from opmatrix.loader.catalog import LOADABLE, PACKAGE
 from opmatrix.matrix.distributions import top_level_names
 from opmatrix.matrix.inject import stubs
-from opmatrix.matrix.inject.own_fleet import PACKAGE, is_python_half
+from opmatrix.matrix.inject.own_fleet import is_python_half
 from opmatrix.matrix.scenarios import Scenario
 
 DEFAULT_TIMEOUT = 30.0
@@ -36,6 +36,7 @@ class Target:
     needed: list[str] = field(default_factory=list)
     # Have the stand-ins guess the other way.
     contrary: bool = False
+    supports: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.operator is not None:
@@ -60,6 +61,7 @@ class Target:
             ("--cell", [scenario.cell]),
             ("--host", [scenario.host]),
             ("--fault", [scenario.fault or "none"]),
+            ("--supports", list(self.supports)),
             ("--env", [f"{name}={value}" for name, value in self.env.items()]),
             ("--stub", self.stubs),
             ("--skip-init", self.skip_init),

@@ -11,10 +11,11 @@ from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError
 from types import FrameType, ModuleType
 
+from opmatrix import source
 from opmatrix.errors import chain, headline, innermost, shown
 from opmatrix.loader import Unavailable
 from opmatrix.matrix.distributions import top_level_names
-from opmatrix.matrix.inject import source, stubs
+from opmatrix.matrix.inject import stubs
 from opmatrix.matrix.inject.own_fleet import is_python_half, own_fleet
 from opmatrix.matrix.marks import MARK
 from opmatrix.probe.outcome import Place

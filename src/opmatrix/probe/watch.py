@@ -10,9 +10,10 @@ from typing import Any
 
 from opmatrix.child.imports import Import, watch_requests
 from opmatrix.loader import proxy
+from opmatrix.loader.catalog import PACKAGE
 from opmatrix.matrix.distributions import top_level_names
 from opmatrix.matrix.inject.kernels import BUILTIN_MODULES
-from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE, is_python_half
+from opmatrix.matrix.inject.own_fleet import OLD_ROOT, is_python_half
 from opmatrix.probe.outcome import Place
 from opmatrix.probe.target import Target
 from opmatrix.probe.tracebacks import target_stack

@@ -4,28 +4,24 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product, zip_longest
 from types import ModuleType
 from typing import Any
 
 from packaging.requirements import Requirement
 
-from opmatrix.loader.catalog import LOADABLE
+from opmatrix.loader.catalog import LOADABLE, OPERATORS, RELEASES
 from opmatrix.matrix import expected, observation
-from opmatrix.matrix.cells import WITH_FLASH_MASK, Cell
-from opmatrix.matrix.distributions import top_level_names
+from opmatrix.matrix.cells import Cell, release_of, whole_build
+from opmatrix.matrix.distributions import describe, library_fake, top_level_names
 from opmatrix.report.model import Backend, Result
 from opmatrix.text import counted
 
 # What inside.py saw of one set of packages.
 Seen = dict[str, Any]
 
-# A real release may be of any generation that a fake models, and its version does not say which.
-_GENERATIONS = {
-    "paddlefleet-old": ["paddlefleet-old" + WITH_FLASH_MASK, "paddlefleet-early"],
-    "paddlefleet-ops": [f"paddlefleet-ops{which}{WITH_FLASH_MASK}" for which in ("", "-late", "-transitional")],
-}
 _DRIFT_ADVICE = (
     "Tests that passed on these fakes may not hold for this release. "
     "If the real package is as intended, change the fake under fakes/ to match it."
@@ -38,7 +34,21 @@ _LITERAL = re.compile(r"None|True|False|'.*'|[-\d(][-\d.e, ()]*")
 
 
 def candidates(cell: Cell) -> list[list[str]]:
-    return [list(names) for names in product(*(_GENERATIONS.get(name, [name]) for name in cell.distributions))]
+    """A real package may be any release of its provider, and its version does not say which."""
+
+    def alternatives(name: str) -> list[str]:
+        if (usual := release_of(name)) is None:
+            return [name, *(library_fake(library).folder.name for library in _same_operator(name))]
+        releases = [usual, *(other for other in RELEASES.values() if other.provider == usual.provider)]
+        return [whole_build(release) for release in releases]
+
+    choices = (dict.fromkeys(alternatives(name)) for name in cell.distributions)
+    return [list(names) for names in product(*choices)]
+
+
+def _same_operator(fake: str) -> list[str]:
+    operators = (operator for operator in OPERATORS.values() if operator.libraries.keys() & describe(fake).modules)
+    return [library for operator in operators for library in operator.libraries]
 
 
 def closest(real: Seen, fakes: list[Seen]) -> Seen:
@@ -50,9 +60,9 @@ def import_results(real: Seen, distributions: list[str], backend: Backend) -> It
     for operator in LOADABLE:
         found = seen["operators"][operator]
         attempts = "\n".join(f"{name}: {' '.join(filter(None, how))}" for name, how in found["attempts"].items())
-        should = expected.winner(operator, distributions, major)
+        should = partial(expected.winner, operator, distributions, major)
         yield _agreement(f"imports/{operator}", found["provider"], should, backend, attempts)
-    should_be = expected.attention_version(distributions, major)
+    should_be = partial(expected.attention_version, distributions, major)
     yield _agreement("imports/attention-version", seen["attention_version"], should_be, backend)
 
 
@@ -72,7 +82,11 @@ def drift_results(real: Seen, fake: Seen, backend: Backend) -> Iterator[Result]:
             yield Result(name, "not run", backend, "the real one does not load here", step="fakes")
 
 
-def _agreement(name: str, found: object, should: object, backend: Backend, evidence: str = "") -> Result:
+def _agreement(name: str, found: object, expect: Callable[[], object], backend: Backend, evidence: str = "") -> Result:
+    try:
+        should = expect()
+    except expected.NotStated as gap:
+        return Result(name, "not run", backend, f"found {found or 'none'}. {gap}", step="imports")
     data = {"found": found, "expected": should}
     if found == should:
         return Result(name, "passed", backend, str(found or "unavailable, as expected"), data=data, step="imports")

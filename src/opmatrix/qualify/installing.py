@@ -8,8 +8,9 @@ from pathlib import Path
 
 from opmatrix.child import process
 from opmatrix.doctor.indexes import is_guarded
-from opmatrix.doctor.layout import Layout
+from opmatrix.doctor.layout import ROOTS, Layout
 from opmatrix.doctor.packages import OURS, PADDLE_BUILDS, Package, active_pins, by_name, clashes, installed
+from opmatrix.loader.catalog import OPERATORS
 from opmatrix.matrix.cells import Cell
 from opmatrix.matrix.install.environments import Environment, InstallFailed, create
 from opmatrix.qualify.recipe import PADDLE, Command, Recipe, shown
@@ -57,7 +58,10 @@ def build(recipe: Recipe, *, fakes: bool) -> dict[str, Package]:
 
 def layout_of(environment: Environment) -> Layout:
     site = environment.site_packages
-    patterns = ["*/__init__.py", "paddlefleet*/*/__init__.py", "paddlefleet*/ops/*/__init__.py"]
+    patterns = [
+        "*/__init__.py",
+        *(f"{root.replace('.', '/')}/{below}__init__.py" for root in ROOTS for below in ("", "*/")),
+    ]
     return Layout.of_files([file.relative_to(site).as_posix() for pattern in patterns for file in site.glob(pattern)])
 
 
@@ -120,5 +124,6 @@ def _run(command: Command, unsolvable_kind: str, unsolvable_summary: str) -> Non
 def _require_layout(cell: Cell, layout: Layout) -> None:
     """A version number does not tell old from new, so the files must."""
     expected = ["old"] * cell.old + ["new"] * cell.new
-    if list(layout.roots) != expected or ("flash_mask" in layout.standalone) != cell.flash_mask:
+    has_attention = bool(OPERATORS["flashmask_attention"].libraries.keys() & layout.standalone)
+    if list(layout.roots) != expected or has_attention != cell.flash_mask:
         raise NotBuilt("wrong-layout", f"these wheels do not make this cell, but: {layout}. Choose others with --pin.")

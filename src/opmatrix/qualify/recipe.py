@@ -21,6 +21,7 @@ from packaging.utils import canonicalize_name
 from opmatrix.doctor.layout import Layout
 from opmatrix.doctor.packages import read_wheel
 from opmatrix.errors import UsageError, choose
+from opmatrix.loader.catalog import OPERATORS, holders
 from opmatrix.matrix.cells import Cell
 from opmatrix.matrix.distributions import read_toml
 from opmatrix.matrix.install.environments import Environment
@@ -30,6 +31,9 @@ from opmatrix.report.redaction import redact
 PADDLE = "paddle"
 # The parts that hold operators, and the loader's names for them.
 _PROVIDERS = {"old": "old", "ops": "new", "flash_mask": "standalone"}
+
+# Under which a wheel may fill a part.
+_OTHER_NAMES = {"old": holders("old"), "ops": holders("new"), "flash_mask": OPERATORS["flashmask_attention"].libraries}
 
 Command = list[str]
 
@@ -105,9 +109,10 @@ def _from_file(path: Path, wanted: dict[str, Wanted], fakes: bool) -> tuple[str,
     wheel, files = read_wheel(path)
     if wheel.fake and not fakes:
         raise UsageError(f"{path} is one of opmatrix's fakes, and a real run refuses those. Add --rehearse sm100.")
-    parts = [part for part, entry in wanted.items() if entry.name == wheel.name]
+    takes = {part: [entry.name, *map(canonicalize_name, _OTHER_NAMES.get(part, ()))] for part, entry in wanted.items()}
+    parts = [part for part in wanted if wheel.name in takes[part]]
     if not parts:
-        names = ", ".join(dict.fromkeys(entry.name for entry in wanted.values()))
+        names = ", ".join(dict.fromkeys(name for names in takes.values() for name in names))
         raise UsageError(f"{path} holds {wheel.name}, which is in no cell. --wheel takes: {names}.")
     if "old" in parts:
         parts = ["old" if "old" in Layout.of_files(files).roots else "fleet"]

@@ -11,7 +11,7 @@ from hatchling.builders.wheel import WheelBuilder
 from packaging.utils import canonicalize_name
 
 from opmatrix.doctor.packages import OPERATOR_PACKAGES, Pin, by_name, installed, read_wheel, versions_meeting
-from opmatrix.matrix.cells import REAL_CELLS, RUNTIME, WITH_FLASH_MASK
+from opmatrix.matrix.cells import REAL_CELLS, RUNTIME, release_of, whole_build
 from opmatrix.matrix.distributions import describe
 from opmatrix.matrix.install.environments import Environment, build_wheels, ensure_base
 from opmatrix.matrix.marks import VERSION_MARK
@@ -23,7 +23,7 @@ def make_index(folder: Path) -> Path:
     """Fake wheels of every real package. As in real ones, each API carries flash_mask."""
     shutil.rmtree(folder, ignore_errors=True)
     names = {name for cell in REAL_CELLS.values() for name in cell.distributions} - {RUNTIME}
-    build_wheels([name + WITH_FLASH_MASK * name.startswith("paddlefleet-") for name in sorted(names)], folder)
+    build_wheels([whole_build(release) if (release := release_of(name)) else name for name in sorted(names)], folder)
     # Empty: CPU Paddle is shared from another environment. Through it every cell gets the fakes' runtime.
     _empty_wheel(folder, "paddlepaddle-gpu", _STAND_IN_PADDLE, [describe(RUNTIME).name])
     return folder

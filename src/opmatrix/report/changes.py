@@ -17,6 +17,7 @@ CHANGES: dict[str, Status] = {
     "still failing": "passed",
     "fixed": "passed",
     "newly run": "passed",
+    "no longer used": "passed",
     "unchanged": "passed",
     "run in neither": "not run",
 }
@@ -29,10 +30,13 @@ def compare(old: Record, new: Record) -> Record:
     """One result for each name in either record, with its kind of change in `data["change"]`."""
     old, new = labelled(old), labelled(new)
     before, after = ({result.name: result for result in record.results} for record in (old, new))
-    results = []
+    results, is_whole = [], not new.nothing_ran and not new.context.get("incomplete")
     for name in {**before, **after}:
         was, now = before.get(name), after.get(name)
-        change, how = _change(was, now or _stand_in(before[name], new))
+        if was and not now and was.role == "use" and is_whole:
+            change, how = "no longer used", ""
+        else:
+            change, how = _change(was, now or _stand_in(before[name], new))
         sides = [side for side in (now, was) if side]
         backend = "fake" if any(side.backend == "fake" for side in sides) else sides[0].backend
         data = {"change": change, "how": how, "old": was and was.status, "new": now and now.status}
@@ -43,7 +47,8 @@ def compare(old: Record, new: Record) -> Record:
 
 def _stand_in(was: Result, new: Record) -> Result:
     """For a name that the new record lacks. An obstacle or a finding is gone only if its place was looked at again."""
-    if was.role and was.status != "passed" and any(now.status == "passed" and was.covers(now) for now in new.results):
+    is_looked_at = any(now.status == "passed" and was.covers(now) for now in new.results)
+    if was.role in ("obstacle", "finding") and was.status != "passed" and is_looked_at:
         return Result(was.name, "passed", "real")
     causes = (now.summary for now in new.results if now.role == "obstacle" and now.covers(was))
     return Result(was.name, "not run", "real", next(causes, "it is not in the new record"))

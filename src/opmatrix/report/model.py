@@ -10,7 +10,8 @@ __all__ = ["Backend", "Record", "Result", "Status", "verdict_line"]
 Status = Literal["passed", "failed", "not run"]
 Backend = Literal["fake", "real", "impl"]
 # Neither has a result once it is mended. An obstacle stands in place of the results that it prevented.
-Role = Literal["obstacle", "finding"]
+# A use is something that the project's code does, and may stop doing.
+Role = Literal["obstacle", "finding", "use"]
 _SCOPE = ("cell", "step", "operator", "provider")
 LABELS = (*_SCOPE, "check", "role")
 

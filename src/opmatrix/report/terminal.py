@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -11,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from opmatrix.report.model import Record, Result, Status, verdict_line
+from opmatrix.report.redaction import redact, safe
 from opmatrix.text import one_line, plain
 
 __all__ = ["STYLES", "console", "print_detail", "print_verdict", "result_line", "verdict"]
@@ -40,6 +43,18 @@ def print_detail(out: Console, result: Result) -> None:
 
 def print_verdict(out: Console, record: Record, facts: str = "") -> None:
     out.print(verdict_line(record, facts), style=STYLES["passed" if record.ok else "failed"])
+
+
+def annotate(out: Console, file: str, line: int, kind: str, text: str, *, fails: bool) -> None:
+    """On GitHub Actions, print the workflow command that puts a finding on its line in a pull request."""
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        file = os.path.relpath(Path(file).resolve(), Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve())
+        fields = f"file={_escaped(plain(redact(file)), ':,')},line={line},title=opmatrix {kind}"
+        out.print(f"::{'error' if fails else 'warning'} {fields}::{_escaped(safe(text, 4000))}")
+
+
+def _escaped(text: str, also: str = "") -> str:
+    return text.translate({ord(mark): f"%{ord(mark):02X}" for mark in f"%\r\n{also}"})
 
 
 def verdict(record: Record) -> str:

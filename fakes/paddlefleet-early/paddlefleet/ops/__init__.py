@@ -2,17 +2,10 @@
 
 import sys
 
-from opmatrix_fakes import fleet, fleet_contents
+from opmatrix_fakes import fleet
 
 __opmatrix_fake__ = True
 
 fleet.initialise(
-    sys.modules[__name__],
-    fleet.Generation(
-        flash_mask_on=None,
-        wraps_failure_in=None,
-        uses_old_proxy_names=True,
-        assumes_cuda=True,
-        contents=fleet_contents.EARLY,
-    ),
+    sys.modules[__name__], "early", fleet.Manner(wraps_failure_in=None, uses_old_proxy_names=True, assumes_cuda=True)
 )

@@ -12,6 +12,7 @@ from unittest import mock
 from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.failures import NotRun
 from opmatrix.checks.subject import Subject
+from opmatrix.loader.catalog import LIBRARIES
 
 VERSION_FLAG = "FLAGS_flash_attn_version"
 DETERMINISTIC_FLAG = "FLAGS_cudnn_deterministic"
@@ -27,6 +28,8 @@ class Route:
     flag: int | None
     # Compute capability 8.6 to 8.9 has less shared memory than 8.0.
     small_memory: bool = False
+    # False for a library that reads no flag, and refuses what its own kernels lack.
+    has_fallback: bool = True
 
     def lacks(self, case: Case) -> str | None:
         """What the case needs and this route does not support."""
@@ -35,9 +38,12 @@ class Route:
 
     def falls_back(self, case: Case) -> bool:
         """Whether flash_mask hands this case to Paddle's built-in."""
-        large = [(512, 512), (576, 512)] if self.flag == 4 else []
-        served = max(case.dims) <= 128 or case.dims in [(192, 128), (256, 256), *large]
-        return not served or (self.flag == 4 and case.family.columns == 4)
+        four_columns = self.flag == 4 and case.family.columns == 4
+        return self.has_fallback and (four_columns or not self.has_kernel_for(case))
+
+    def has_kernel_for(self, case: Case) -> bool:
+        large = [(512, 512), (576, 512)] if self.flag == 4 or not self.has_fallback else []
+        return max(case.dims) <= 128 or case.dims in [(192, 128), (256, 256), *large]
 
 
 def routes(subject: Subject) -> list[Route]:
@@ -49,10 +55,16 @@ def routes(subject: Subject) -> list[Route]:
         has_fa3 = subject.capability == (9, 0) and 90 in subject.bridge.module.version.cuda_archs()
         return [fa2, *([Route("FA3", 3)] if has_fa3 else [])]
     if major in (9, 10):
-        return [Route("FA4", 4 if major == 10 else 3)]
+        return [Route("FA4", 4 if major == 10 else 3, has_fallback=has_fallback(subject))]
     if subject.backend == "impl":
         return [fa2]
     raise NotRun(f"flash_mask has kernels for compute capability 9 and 10, not {major}")
+
+
+def has_fallback(subject: Subject) -> bool:
+    """By the library that defines the function, which keeps its own name wherever it is vendored."""
+    packages = str(getattr(subject.value, "__module__", "")).split(".")
+    return all(LIBRARIES[name].falls_back for name in packages if name in LIBRARIES)
 
 
 def _fa2_gaps(case: Case, route: Route) -> dict[str, bool]:
@@ -84,6 +96,7 @@ def _fa4_gaps(case: Case, route: Route) -> dict[str, bool]:
         "block_mask": case.block_mask,
         "masks by query head": case.masked and case.mask_heads not in (1, case.kv_heads),
         "deterministic mode above 256 dimensions": case.deterministic and case.dim > 256,
+        "such head dimensions": not (route.has_fallback or route.has_kernel_for(case)),
     }
     if route.falls_back(case):
         behind = _fa3_gaps(case, route) if route.flag == 3 else _fa2_gaps(case, route)

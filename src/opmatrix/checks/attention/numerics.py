@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from opmatrix.checks import compare
 from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.inputs import Inputs
-from opmatrix.checks.attention.library import VERSION_FLAG, Route, accepts, routes, taking
+from opmatrix.checks.attention.library import VERSION_FLAG, Route, accepts, has_fallback, routes, taking
 from opmatrix.checks.bridge import Array, Tensor
 from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.trial import Trial
@@ -50,10 +51,11 @@ def matches_reference(trial: Trial, case: Case) -> None:
 
 
 def matches_reference_at_flag_2(trial: Trial, case: Case) -> None:
-    """What a caller of flash_mask gets who never sets the flag."""
+    """What a caller gets who never sets the flag: FA2 from flash_mask, and from flashmask its own kernel."""
     if trial.subject.backend == "impl" or trial.subject.provider == "paddle":
         raise NotRun("only flash_mask has a fallback")
-    _Run(trial, Inputs(case, trial.rng), Route("FA2", 2)).judge()
+    route = Route("FA2", 2) if has_fallback(trial.subject) else replace(routes(trial.subject)[0], flag=2)
+    _Run(trial, Inputs(case, trial.rng), route).judge()
 
 
 class _Run:
@@ -128,7 +130,8 @@ class _Run:
         except CheckFailed as failure:
             if built_in[-1:] == ["FA3"] and case.dtype == "float16" and NO_FLOAT16 in failure.detail:
                 raise NotRun("this build of FA3 has no float16") from None
-            if built_in and self.route.kernel == "FA4" and case.dims[0] > 128 and not self.route.falls_back(case):
+            expects_own_kernel = self.route.kernel == "FA4" and not self.route.falls_back(case)
+            if built_in and self.route.has_fallback and expects_own_kernel and case.dims[0] > 128:
                 raise NotRun(f"this flash_mask predates its kernel for head dimensions {case.dims}") from None
             raise
 
@@ -140,6 +143,8 @@ class _Run:
     def _judge_route(self, built_in: list[str]) -> None:
         trial, flag = self.trial, self.route.flag
         is_impl = trial.subject.backend == "impl"
+        if not self.route.has_fallback:
+            trial.require(not built_in, "it fell back to Paddle's built-in, which this library never does")
         if built_in and flag == 3 and not self.case.masked:
             raise NotRun("it fell back to Paddle's unmasked operator, which picks its kernel where Python cannot see")
         if built_in:

@@ -23,6 +23,8 @@ class WrongCall:
     error: type[Exception] = AssertionError
     # The values of FLAGS_flash_attn_version under which it is refused.
     flags: tuple[int, ...] = (2, 3, 4)
+    # Whether only a library with a fallback refuses it in this way, or only one without.
+    has_fallback: bool | None = None
     indices: tuple[int, ...] = (2, 1, TOKENS, 1)
     index_type: str = "int32"
     q: tuple[int, int, int] = (TOKENS, 4, 64)
@@ -38,7 +40,12 @@ class WrongCall:
 
 def is_refused(trial: Trial, call: WrongCall) -> None:
     for route in routes(trial.subject):
-        if trial.subject.backend != "impl" and route.flag not in call.flags:
+        # Without a fallback, every call is checked as under the flag 4.
+        flag = route.flag if route.has_fallback else 4
+        if call.has_fallback not in (None, route.has_fallback):
+            trial.leave_out(route.kernel, f"this library {'falls' if route.has_fallback else 'never falls'} back")
+            continue
+        if trial.subject.backend != "impl" and flag not in call.flags:
             trial.leave_out(route.kernel, f"{route.kernel} is not known to refuse it in Python")
             continue
         with trial.refuses(f"the call to {route.kernel}", call.error, match=call.match), taking(route, trial.subject):
@@ -61,7 +68,8 @@ WRONG_CALLS = {
     "mixed-dtypes": WrongCall("same dtype", flags=(4,), kv_type="float32"),
     "heads-not-divisible": WrongCall("divisible", flags=(4,), kv_heads=3),
     # FA2 would align this mask differently. Upstream's refusal leaves the flag at 2, which `taking` repairs.
-    "fallback-with-unequal-lengths": WrongCall("Fallback", flags=(4,), q=(8, 4, 160)),
+    "fallback-with-unequal-lengths": WrongCall("Fallback", flags=(4,), has_fallback=True, q=(8, 4, 160)),
+    "unsupported-head-dim": WrongCall("head_dim", has_fallback=False, q=(TOKENS, 4, 160)),
 }
 
 CHECKS: list[Check] = [fixed(f"refusals/{name}", is_refused, call) for name, call in WRONG_CALLS.items()]

@@ -64,15 +64,16 @@ def inject(
     *,
     stub: str | Iterable[str] = (),
     infer_stubs: bool = False,
+    supports: str | Iterable[str] = (),
 ) -> Injection:
     """Inside the block, the cell's fakes are all that is installed and Paddle answers as `host`.
 
     Packages named in `reload` are imported afresh inside, and put back after. Those in `stub` are stood in for,
-    and with `infer_stubs` so is any other whose absence would stop an import. The whole process is affected,
-    so other threads must not import meanwhile.
+    and with `infer_stubs` so is any other whose absence would stop an import. With `supports`, the cell holds
+    those releases in place of its own. The whole process is affected, so other threads must not import meanwhile.
     """
     return Injection(
-        Scenario.named(cell, host, fault), _package_prefixes(reload), stubs.checked("stub", stub), infer_stubs
+        Scenario.named(cell, host, fault, supports), _package_prefixes(reload), stubs.checked("stub", stub), infer_stubs
     )
 
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from opmatrix.loader.catalog import FLEET_ROOTS
+from opmatrix.loader.catalog import PACKAGE, RELEASES
 
-(OLD_ROOT,) = FLEET_ROOTS["old"]
-PACKAGE = OLD_ROOT.partition(".")[0]
+OLD_ROOT = RELEASES["old"].root
 
 
 @dataclass(frozen=True)

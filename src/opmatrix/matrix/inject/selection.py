@@ -15,7 +15,7 @@ from opmatrix.matrix.cells import CELLS, DEFAULT_HOST, HOSTS
 from opmatrix.matrix.faults import FAULTS
 from opmatrix.matrix.inject import stubs
 from opmatrix.matrix.inject.injection import inject, installed
-from opmatrix.matrix.scenarios import NO_FAULT, Scenario, combine
+from opmatrix.matrix.scenarios import NO_FAULT, Scenario, combine, supported
 from opmatrix.report.model import Record, Result, verdict_line
 from opmatrix.text import counted
 
@@ -31,6 +31,7 @@ class Selection:
     reload: Names = ()
     stub: Names = ()
     infer_stubs: bool = False
+    supports: Names = ()
 
     def with_markers(self, closest_first: Iterable[pytest.Mark]) -> Selection:
         """A test's own arguments outrank its class's, its module's and the suite's scenario. Stubs add up."""
@@ -47,18 +48,19 @@ class Selection:
     def scenarios(self) -> list[Scenario]:
         # Ctrl-C would end the whole test run, as the fatal faults would.
         survivable = [name for name, fault in FAULTS.items() if not fault.fatal and name != "ctrl-c"]
-        chosen = combine(_names(self.cells, CELLS), _names(self.hosts, HOSTS), _names(self.faults, survivable))
+        faults = _names(self.faults, survivable)
+        chosen = combine(_names(self.cells, CELLS), _names(self.hosts, HOSTS), faults, supported(self.supports))
         if not chosen:
             raise UsageError('The opmatrix marker chooses nothing. Give cells, hosts and faults a name each, or "all".')
         only = suite.cell if (suite := suite_scenario()) else installed_cell()
-        return [scenario for scenario in chosen if only in (None, scenario.cell)]
+        return [scenario for scenario in chosen if only in (None, scenario.cell) and scenario.is_supported]
 
     def enter(self, scenario: Scenario) -> AbstractContextManager[object]:
-        if installed_cell() and not scenario.departure.changes_the_install:
-            return installed(scenario.host, scenario.fault, self.reload, stub=self.stub, infer_stubs=self.infer_stubs)
-        return inject(
-            scenario.cell, scenario.host, scenario.fault, self.reload, stub=self.stub, infer_stubs=self.infer_stubs
-        )
+        options: dict[str, Any] = {"reload": self.reload, "stub": self.stub, "infer_stubs": self.infer_stubs}
+        is_usual = scenario.distributions == CELLS[scenario.cell].distributions
+        if installed_cell() and is_usual and not scenario.departure.changes_the_install:
+            return installed(scenario.host, scenario.fault, **options)
+        return inject(scenario.cell, scenario.host, scenario.fault, supports=self.supports, **options)
 
 
 def installed_cell() -> str | None:
@@ -96,6 +98,8 @@ def run_whole_suite(
         for key, given in names.items()
     }
     scenarios = replace(selection, **chosen).scenarios()
+    if not scenarios and replace(selection, supports=(), **chosen).scenarios():
+        raise UsageError("Each chosen cell holds a release outside supports. Add it with --opmatrix-supports.")
     if not scenarios:
         raise UsageError(f'This environment holds the cell {installed_cell()}. Choose that one, or "all".')
     # This run has no cell, so it must not import the conftest files, nor meet the options that they add.

@@ -16,9 +16,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from opmatrix.loader.catalog import PACKAGE
 from opmatrix.matrix.distributions import FakeDistribution, describe, distribution_names, normalised, top_level_names
 from opmatrix.matrix.inject.kernels import BUILTIN_MODULES
-from opmatrix.matrix.inject.own_fleet import OLD_ROOT, PACKAGE, own_fleet
+from opmatrix.matrix.inject.own_fleet import OLD_ROOT, own_fleet
 
 
 @cache

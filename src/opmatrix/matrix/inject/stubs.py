@@ -13,9 +13,9 @@ from itertools import takewhile
 from types import FrameType, ModuleType
 from typing import Any
 
+from opmatrix import source
 from opmatrix.errors import UsageError
 from opmatrix.matrix.distributions import distribution_names, normalised, top_level_names
-from opmatrix.matrix.inject import source
 from opmatrix.matrix.inject.own_fleet import is_python_half
 from opmatrix.matrix.marks import MARK, own_attributes
 

@@ -15,6 +15,7 @@ _root: Any = sys.modules[__name__.rpartition(".")[0]]
 # From 0.4 on the facade picks a library at each call, and flash_mask serves FA3 unless told otherwise.
 _IS_LATE = not _root.__version__.startswith("0.3.")
 _fa3_backend: str | None = None
+is_flash_mask_available = _root.is_flash_mask_available
 
 
 def _function(name: str, from_flash_mask: bool) -> Callable[..., Any]:
@@ -31,8 +32,8 @@ def _function(name: str, from_flash_mask: bool) -> Callable[..., Any]:
 # opmatrix reads here which provider is behind the facade.
 _flashmask_attention = _function("flashmask_attention", from_flash_mask=False)
 try:
-    _flashmask_attention = _function("flashmask_attention", _root.is_flash_mask_available())
-    _flash_attention = _function("flash_attention", _root.is_flash_mask_available())
+    _flashmask_attention = _function("flashmask_attention", is_flash_mask_available())
+    _flash_attention = _function("flash_attention", is_flash_mask_available())
 except ImportError:
     if not _IS_LATE:
         raise
@@ -53,7 +54,7 @@ def get_fa_version(head_dim: int, head_dim_v: int | None = None, startend_row_in
     if version == 4:
         four_columns = startend_row_indices is not None and startend_row_indices.shape[-1] == 4
         served = (served or (dims in [(512, 512), (576, 512)] and not deterministic)) and not four_columns
-    return version if served and (not _IS_LATE or _root.is_flash_mask_available()) else 2
+    return version if served and (not _IS_LATE or is_flash_mask_available()) else 2
 
 
 def flashmask_attention(

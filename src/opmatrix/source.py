@@ -1,15 +1,19 @@
-"""What the source says about one line: which function holds it, and which blocks may stop its exceptions."""
+"""What the source says about one line: which function holds it, which blocks stop its exceptions, and its name."""
 
 from __future__ import annotations
 
 import ast
 import functools
+import hashlib
 import linecache
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 _TRY = (ast.Try, getattr(ast, "TryStar", ast.Try))
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+Place = tuple[str, str, int]
 
 
 def parse(source: str | bytes, file: str) -> ast.Module:
@@ -44,19 +48,19 @@ def guards(file: str, line: int) -> Iterator[ast.Try | ast.With]:
 
 def handler_for(kind: type[BaseException], file: str, line: int) -> ast.ExceptHandler | ast.With | None:
     """The first except clause or `suppress` around the line that takes `kind` and does not end by raising."""
+    return next(filter(None, (handler_in(guard, kind) for guard in guards(file, line))), None)
+
+
+def handler_in(guard: ast.Try | ast.With, kind: type[BaseException]) -> ast.ExceptHandler | ast.With | None:
     names = {base.__name__ for base in kind.__mro__}
-    for guard in guards(file, line):
-        if isinstance(guard, ast.With):
-            if any("suppress" in (said := _names(item.context_expr)) and said & names for item in guard.items):
-                return guard
-        else:
-            handler = next((each for each in guard.handlers if not each.type or _names(each.type) & names), None)
-            if handler and not _gives_up(handler.body[-1]):
-                return handler
-    return None
+    if isinstance(guard, ast.With):
+        said = (_names(item.context_expr) for item in guard.items)
+        return guard if any("suppress" in words and words & names for words in said) else None
+    handler = next((each for each in guard.handlers if not each.type or _names(each.type) & names), None)
+    return handler if handler and not gives_up(handler.body[-1]) else None
 
 
-def _gives_up(statement: ast.stmt) -> bool:
+def gives_up(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Raise) or (isinstance(statement, ast.Expr) and "exit" in _names(statement))
 
 
@@ -82,3 +86,24 @@ def _parsed(source: str) -> ast.Module | None:
         return parse(source, "")
     except (SyntaxError, ValueError):
         return None
+
+
+def fingerprints(places: Iterable[Place], project: Path) -> dict[Place, str]:
+    """A name for each kind, file and line, made from the function and the statement there."""
+    named: dict[Place, str] = {}
+    alike: dict[str, int] = {}
+    for kind, file, line in sorted(set(places)):
+        parts = (kind, os.path.relpath(file, project), function_at(file, line), _statement(file, line))
+        digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        alike[digest] = alike.get(digest, 0) + 1
+        named[kind, file, line] = f"{digest}-{alike[digest]}"
+    return named
+
+
+def _statement(file: str, line: int) -> str:
+    nodes = enclosing(file, line)
+    if len(nodes) > 1 and isinstance(nodes[-1], ast.ExceptHandler):
+        # One `except:` looks like the next, so what it guards tells them apart.
+        guarded = [part for statement in getattr(nodes[-2], "body", []) for part in ast.walk(statement)]
+        nodes = sorted(guarded, key=lambda part: not isinstance(part, ast.Import | ast.ImportFrom))[:1]
+    return ast.unparse(nodes[-1]).partition("\n")[0] if nodes and line > 1 else ""

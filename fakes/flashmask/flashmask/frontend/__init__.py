@@ -1,0 +1,3 @@
+"""One module for each framework. Only Paddle's is faked."""
+
+__opmatrix_fake__ = True

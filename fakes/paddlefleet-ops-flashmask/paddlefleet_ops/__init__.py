@@ -1,0 +1,10 @@
+"""Fake of the new API with flashmask in place of flash_mask."""
+
+import sys
+
+from opmatrix_fakes import fleet
+
+__opmatrix_fake__ = True
+
+fleet.add_package_modules(sys.modules[__name__], "flashmask")
+fleet.initialise(sys.modules[__name__], "flashmask", fleet.Manner())
