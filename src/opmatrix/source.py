@@ -11,9 +11,12 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-_TRY = (ast.Try, getattr(ast, "TryStar", ast.Try))
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+TRY = (ast.Try, getattr(ast, "TryStar", ast.Try))
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 Place = tuple[str, str, int]
+
+
+UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
 
 
 def parse(source: str | bytes, file: str) -> ast.Module:
@@ -21,6 +24,18 @@ def parse(source: str | bytes, file: str) -> ast.Module:
         # Someone else's invalid escape sequences.
         warnings.simplefilter("ignore")
         return ast.parse(source, file)
+
+
+def why_unreadable(error: BaseException) -> tuple[int, str]:
+    """The line, and a message."""
+    problem = getattr(error, "msg", None) or getattr(error, "strerror", None) or str(error) or "it is too complex"
+    return getattr(
+        error, "lineno", None
+    ) or 1, f"Python cannot read this file: {problem}. Repair it, and save it as UTF-8."
+
+
+def is_for_type_checkers(node: ast.If) -> bool:
+    return getattr(node.test, "id", getattr(node.test, "attr", "")) == "TYPE_CHECKING"
 
 
 def enclosing(file: str, line: int) -> list[ast.AST]:
@@ -34,7 +49,7 @@ def enclosing(file: str, line: int) -> list[ast.AST]:
 
 def function_at(file: str, line: int) -> str:
     """Its dotted name in the file; empty at the top level."""
-    return ".".join(node.name for node in enclosing(file, line) if isinstance(node, _SCOPES))
+    return ".".join(node.name for node in enclosing(file, line) if isinstance(node, SCOPES))
 
 
 def guards(file: str, line: int) -> Iterator[ast.Try | ast.With]:
@@ -42,7 +57,7 @@ def guards(file: str, line: int) -> Iterator[ast.Try | ast.With]:
     for node in reversed(enclosing(file, line)):
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) and line >= node.body[0].lineno:
             return
-        if isinstance(node, (*_TRY, ast.With)) and any(_holds(statement, line) for statement in node.body):
+        if isinstance(node, (*TRY, ast.With)) and any(_holds(statement, line) for statement in node.body):
             yield node
 
 
@@ -107,3 +122,8 @@ def _statement(file: str, line: int) -> str:
         guarded = [part for statement in getattr(nodes[-2], "body", []) for part in ast.walk(statement)]
         nodes = sorted(guarded, key=lambda part: not isinstance(part, ast.Import | ast.ImportFrom))[:1]
     return ast.unparse(nodes[-1]).partition("\n")[0] if nodes and line > 1 else ""
+
+
+def shown_path(file: str) -> str:
+    relative = os.path.relpath(file)
+    return file if relative.startswith("..") else relative

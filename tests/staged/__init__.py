@@ -71,4 +71,6 @@ class Site:
         for fake in map(describe, names):
             for target, source in fake.files().items():
                 self.write(target, source.read_text())
+            for target, text in fake.written.items():
+                self.write(target, text)
             self.distribution(fake.name, fake.version, *fake.pyproject["project"].get("dependencies", []))

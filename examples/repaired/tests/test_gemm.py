@@ -9,5 +9,5 @@ def test_paddlefleet_serves_blackwell_and_our_own_copy_the_rest(opmatrix_cell):
 
     blackwell = opmatrix_cell.host in ("sm100", "sm103")
     assert provider_of(gemm.deep_gemm) == (opmatrix_cell.expected("deep_gemm") if blackwell else None)
-    assert hasattr(gemm.deep_gemm, "BUNDLED") == (opmatrix_cell.host in ("sm80", "sm90"))
+    assert hasattr(gemm.deep_gemm, "BUNDLED") == (opmatrix_cell.host in ("sm80", "sm90", "sm120"))
     assert provider_of(gemm.custom_ops) == opmatrix_cell.expected("ops")

@@ -2,9 +2,9 @@
 
 import sys
 
-from opmatrix_fakes import stand_ins, version_of
+from opmatrix_fakes import release, stand_ins
 
 __opmatrix_fake__ = True
-__version__ = version_of("old")
+__version__ = release.of(sys.modules[__name__]).version
 
 stand_ins.python_half(sys.modules[__name__])

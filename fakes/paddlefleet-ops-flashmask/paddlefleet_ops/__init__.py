@@ -6,5 +6,5 @@ from opmatrix_fakes import fleet
 
 __opmatrix_fake__ = True
 
-fleet.add_package_modules(sys.modules[__name__], "flashmask")
-fleet.initialise(sys.modules[__name__], "flashmask", fleet.Manner())
+fleet.add_package_modules(sys.modules[__name__])
+fleet.initialise(sys.modules[__name__], fleet.Manner())

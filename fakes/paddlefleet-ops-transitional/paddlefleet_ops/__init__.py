@@ -6,4 +6,4 @@ from opmatrix_fakes import fleet
 
 __opmatrix_fake__ = True
 
-fleet.add_package_modules(sys.modules[__name__], "transitional")
+fleet.add_package_modules(sys.modules[__name__])

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from opmatrix.loader.catalog import RELEASES, Library, Release
-from opmatrix.loader.names import UTILITIES
-from opmatrix_fakes import machine, names, version_of
+from opmatrix_fakes import machine, names, release
+from opmatrix_fakes.release import Library, Release
 
 __opmatrix_fake__ = True
 
 
 class Manner(NamedTuple):
-    """How a release imports. What it holds is in opmatrix's catalog."""
+    """How a release imports. What it holds is in its release.json."""
 
     # Raised around a library's ImportError; None only logs it.
     wraps_failure_in: type[Exception] | None = ImportError
@@ -40,21 +39,22 @@ class HardwareIncompatibleBlocker:
                 raise RuntimeError(message)
 
 
-def initialise(root: ModuleType, release_name: str, manner: Manner) -> None:
+def initialise(root: ModuleType, manner: Manner) -> None:
     """Do what importing the root package does."""
-    release = RELEASES[release_name]
+    entry = release.of(root)
+    names.open_packages.never.update(library.name for library in entry.libraries if library.operator)
     _unblock_torch()
     capability = paddle.cuda.get_device_capability() if paddle.is_compiled_with_cuda() else None
     gated = capability is not None or manner.assumes_cuda
     cuda = machine.cuda_version() if gated else (0, 0)
 
-    obstacles = [(library, _obstacle(root, library, capability, cuda)) for library in release.libraries]
+    obstacles = [(library, _obstacle(root, library, capability, cuda)) for library in entry.libraries]
     blocked: dict[str, str] = {}
     vars(root).update({library.flag: _constant(not obstacle) for library, obstacle in obstacles})
     vars(root).update(logger=logging.getLogger(root.__name__))
     vars(root).update(cuda_capability=capability, ops_dir=_folder(root), blocked_import_messages=blocked)
     vars(root)["__getattr__"] = _attribute_gate(root.__name__, blocked)
-    _add_unmodelled(root, release)
+    _add_unmodelled(root, entry)
     if not gated:
         return
 
@@ -79,18 +79,15 @@ def initialise(root: ModuleType, release_name: str, manner: Manner) -> None:
     _proxy_switch("disable", manner)()
 
 
-def add_package_modules(package: ModuleType, release: str) -> None:
+def add_package_modules(package: ModuleType) -> None:
     """What the top of a separate operator package has, wherever its root lies."""
-    vars(package)["__version__"] = version = version_of(release)
-    names.submodule(vars(package), "version", __version__=version, commit="0" * 40)
+    entry = release.of(package)
+    vars(package)["__version__"] = entry.version
+    names.submodule(vars(package), "version", __version__=entry.version, commit="0" * 40)
     extensions = names.submodule(vars(package), "_extensions")
     names.open_packages.add(f"{extensions['__name__']}.flashmask")
     if paddle.is_compiled_with_cuda():
-        names.submodule(extensions, "ops", _custom_ops(RELEASES[release]))
-
-
-def _custom_ops(release: Release) -> str:
-    return release.custom_ops.replace("?", "")
+        names.submodule(extensions, "ops", entry.custom_ops)
 
 
 def _obstacle(root: ModuleType, library: Library, capability: tuple[int, int] | None, cuda: tuple[int, int]) -> str:
@@ -99,27 +96,27 @@ def _obstacle(root: ModuleType, library: Library, capability: tuple[int, int] | 
     wanted = f"{least}.x" if major > library.gpus[-1] else f">= {least}.0"
     current = f"{capability[0]}.{capability[1]}" if capability else "unavailable"
     wrong_device = f"needs compute capability {wanted}. Current capability: {current}."
-    if major not in library.gpus:
+    if not least <= major <= library.gpus[-1]:
         return wrong_device
     if library.operator and not (_folder(root) / library.name).is_dir():
         return f"{wrong_device} This fake was built without it."
     for what, needed, found in ("CUDA", library.cuda, cuda), ("Python", library.python, sys.version_info[:2]):
-        if found < needed:
+        if list(found) < needed:
             return f"needs {what} >= {needed[0]}.{needed[1]}. Current version: {found[0]}.{found[1]}."
     return ""
 
 
-def _add_unmodelled(root: ModuleType, release: Release) -> None:
+def _add_unmodelled(root: ModuleType, entry: Release) -> None:
     modelled = {"HardwareIncompatibleBlocker": HardwareIncompatibleBlocker, "get_cuda_version": machine.cuda_version}
-    names.submodule(vars(root), "utils", exported=UTILITIES).update(modelled)
+    names.submodule(vars(root), "utils", exported=entry.utilities).update(modelled)
     vars(root).update(modelled)
-    if "triton_ops/" in release.names.get("", "").split():
-        names.open_packages.add(f"{root.__name__}.triton_ops")
+    for module in entry.open_modules:
+        names.open_packages.add(f"{root.__name__}.{module}")
     # As in the real package, logging through the module gives an unconfigured root logger a handler.
     logging.debug("Looking for the custom ops of %s", root.__name__)
     # Their native module cannot load beside a CPU build of Paddle, and the package goes on without them.
     if paddle.is_compiled_with_cuda():
-        names.declare(vars(root), _custom_ops(release))
+        names.declare(vars(root), entry.custom_ops)
 
 
 def _load_unmodelled(root: ModuleType, library: str) -> None:

@@ -6,7 +6,6 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
-from opmatrix.loader.catalog import LIBRARIES
 from opmatrix_fakes.unmodelled import NotModelled
 
 __opmatrix_fake__ = True
@@ -44,6 +43,8 @@ class OpenPackages:
 
     def __init__(self) -> None:
         self._prefixes: tuple[str, ...] = ()
+        # None holds a copy of these libraries, and a module of such a name would be taken for an operator.
+        self.never: set[str] = set()
 
     def add(self, package: str) -> None:
         self._prefixes += (f"{package}.",)
@@ -51,10 +52,8 @@ class OpenPackages:
             sys.meta_path.append(self)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        # None holds a copy of an operator, and a module of that name would be taken for one.
-        if f"{name}.".startswith(self._prefixes) and (
-            name.rpartition(".")[2] not in LIBRARIES or f"{name}." in self._prefixes
-        ):
+        is_allowed = f"{name}." in self._prefixes or name.rpartition(".")[2] not in self.never
+        if is_allowed and f"{name}.".startswith(self._prefixes):
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 

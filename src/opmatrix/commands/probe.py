@@ -10,7 +10,7 @@ from opmatrix import __version__
 from opmatrix.commands.options import add_project_options, baseline_path, seconds
 from opmatrix.errors import UsageError
 from opmatrix.probe import project
-from opmatrix.probe.config import Acceptance, Config, Options, find_config
+from opmatrix.probe.config import Acceptance, Options, config_for
 from opmatrix.probe.display import Report
 from opmatrix.probe.review import Baseline, Review
 from opmatrix.probe.target import DEFAULT_TIMEOUT, is_folder
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> Record:
     typed = {option.name: getattr(arguments, option.name) for option in fields(Options)}
     flags = Options(**{**typed, "env": dict(map(_variable, arguments.env))})
     spec = arguments.target
-    config = _config(spec)
+    config = config_for(Path(spec.strip()) if spec and is_folder(spec) else None)
     baseline = Baseline(path) if (path := baseline_path(arguments)) else None
     try:
         plans = project.plans(spec, config, flags)
@@ -75,12 +75,6 @@ def run(arguments: argparse.Namespace) -> Record:
     if arguments.markdown:
         arguments.markdown_page = report.markdown()
     return review.record
-
-
-def _config(spec: str | None) -> Config:
-    """A folder that is a project of its own brings its own."""
-    own = find_config(Path(spec.strip()).resolve()) if spec and is_folder(spec) else None
-    return own if own and own.file else find_config(Path.cwd())
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import RELEASES, Release
+from opmatrix.loader.names import UTILITIES
 from opmatrix.matrix.cells import WITH_FLASH_MASK, fake_of, release_of
 from opmatrix.matrix.marks import VERSION_MARK
 
@@ -28,6 +30,8 @@ FAKES = CHECKOUT / "fakes" if CHECKOUT else PACKAGE / "fake-distributions"
 class FakeDistribution:
     folder: Path
     pyproject: dict[str, Any]
+    # From a file's place in site-packages to its text.
+    written: dict[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -78,7 +82,8 @@ def describe(name: str) -> FakeDistribution:
     """`name` is a folder under fakes/. A release carries its attention library only if "+flash_mask" follows."""
     folder = FAKES / choose("fake distribution", name.removesuffix(WITH_FLASH_MASK), folders())
     if release := release_of(folder.name):
-        return FakeDistribution(folder, _pyproject(release, folder, name.endswith(WITH_FLASH_MASK)))
+        pyproject = _pyproject(release, folder, name.endswith(WITH_FLASH_MASK))
+        return FakeDistribution(folder, pyproject, {f"{release.package}/release.json": _as_json(release)})
     return FakeDistribution(folder, read_toml(folder / "pyproject.toml"))
 
 
@@ -105,6 +110,23 @@ def _pyproject(release: Release, folder: Path, with_attention: bool) -> dict[str
     }
     wheel = {"exclude": ["*"], "force-include": includes}
     return {"project": project, "tool": {"hatch": {"build": {"targets": {"wheel": wheel}}}}}
+
+
+def _as_json(release: Release) -> str:
+    """The entry, for opmatrix_fakes/release.py. The fakes import nothing of opmatrix."""
+    libraries = [
+        {key: getattr(library, key) for key in ("name", "flag", "operator", "cuda", "python", "proxy_scope")}
+        | {"gpus": [library.gpus[0], library.gpus[-1]]}
+        for library in release.libraries
+    ]
+    entry = {
+        "version": release.version + VERSION_MARK,
+        "libraries": libraries,
+        "custom_ops": release.custom_ops.replace("?", ""),
+        "utilities": UTILITIES,
+        "open_modules": [word.rstrip("/") for word in release.names.get("", "").split() if word.endswith("/")],
+    }
+    return json.dumps(entry)
 
 
 def library_fake(library: str) -> FakeDistribution:

@@ -120,6 +120,12 @@ def find_config(start: Path) -> Config:
         raise UsageError(f"Cannot read {path}: {error}. Repair the file and run again.") from None
 
 
+def config_for(path: Path | None) -> Config:
+    """A folder that is a project of its own brings its own."""
+    own = find_config(path.resolve()) if path else None
+    return own if own and own.file else find_config(Path.cwd())
+
+
 def _entry(written: object, shared: Options, folder: Path) -> Entry:
     table = (
         {"target": written} if isinstance(written, str) else dict(_typed(written, dict, "targets", "text or tables"))

@@ -11,7 +11,7 @@ from pathlib import Path
 from opmatrix import source
 from opmatrix.loader.catalog import FLEET_ROOTS, LIBRARIES, OPERATORS, PACKAGE
 from opmatrix.matrix.inject.own_fleet import OLD_ROOT
-from opmatrix.matrix.project_files import python_files
+from opmatrix.matrix.project_files import is_vendored_loader, python_files
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -41,32 +41,41 @@ class Found:
     trouble: tuple[str, str] | None = None
     # The lines of all the file's import statements that ask a provider.
     imports: tuple[int, ...] = ()
+    # What to pass to a loader that serves several.
+    operator: str | None = None
 
 
 def discover(folder: Path) -> Iterator[Found]:
-    trees = {file: _read(file) for file in python_files(folder)}
+    files = list(python_files(folder))
+    copies = [file for file in files if is_vendored_loader(file)]
+    found = list(_in_files([file for file in files if file not in copies], {copy.parent.name for copy in copies}))
+    # A copy of our loader is judged through the code that calls it, if there is any.
+    return iter(found or (Found(copy, 1, "load", operator=operator) for copy in copies for operator in OPERATORS))
+
+
+def _in_files(files: list[Path], copies: set[str]) -> Iterator[Found]:
+    trees = {file: _read(file, copies) for file in files}
     # One module may name the roots for another to import.
     constants = {name for tree in trees.values() if isinstance(tree, ast.Module) for name in _root_constants(tree)}
     for file, tree in trees.items():
         if tree is None and constants:
-            tree = _read(file, constants)
+            tree = _read(file, copies, constants)
         if isinstance(tree, ast.Module):
-            yield from _Module(file, tree, constants).targets()
+            yield from _Module(file, tree, constants, copies).targets()
         elif tree:
             yield tree
 
 
-def _read(file: Path, also: Iterable[str] = ()) -> ast.Module | Found | None:
+def _read(file: Path, copies: set[str], also: Iterable[str] = ()) -> ast.Module | Found | None:
     """None for a file that has no word of an operator."""
     try:
         text = file.read_bytes()
         words = text.replace(b"\0", b"")
         is_wanted = _ANY_WORD.search(words) or (b"import_" in words and any(name.encode() in words for name in also))
-        return source.parse(text, str(file)) if is_wanted else None
-    except (OSError, SyntaxError, ValueError, RecursionError) as error:
-        problem = getattr(error, "msg", None) or getattr(error, "strerror", None) or error
-        message = f"Python cannot read this file: {problem}. Repair it, and save it as UTF-8."
-        return Found(file, getattr(error, "lineno", None) or 1, trouble=("cannot-run", message))
+        return source.parse(text, str(file)) if is_wanted or any(name.encode() in words for name in copies) else None
+    except source.UNREADABLE as error:
+        line, message = source.why_unreadable(error)
+        return Found(file, line, trouble=("cannot-run", message))
 
 
 def _root_constants(tree: ast.Module) -> Iterator[str]:
@@ -78,8 +87,9 @@ def _root_constants(tree: ast.Module) -> Iterator[str]:
 
 
 class _Module:
-    def __init__(self, file: Path, tree: ast.Module, root_constants: set[str]) -> None:
-        self._file, self._tree = file, tree
+    def __init__(self, file: Path, tree: ast.Module, root_constants: set[str], copies: set[str]) -> None:
+        """`copies` are the names of the packages that `opmatrix vendor` wrote."""
+        self._file, self._tree, self._copies = file, tree, copies
         imports = [
             node for node in _walk(tree.body, into_functions=True) if isinstance(node, ast.Import | ast.ImportFrom)
         ]
@@ -133,11 +143,14 @@ class _Module:
         if not isinstance(node, ast.Call):
             return False
         called = self._path(node.func)
+        owner, _, function = called.rpartition(".")
+        if function in ("load", "resolve") and owner.rpartition(".")[2] in self._copies:
+            return True
         if re.fullmatch(_OWN_LOADER, called) or _callee(node) in self._importers:
             return True
         texts = [part.value for part in ast.walk(node) if isinstance(part, ast.Constant) and type(part.value) is str]
         is_computed = bool(node.args) and not isinstance(node.args[0], ast.Constant)
-        imports = re.search(r"import|resolve_name", called.rpartition(".")[2]) is not None
+        imports = re.search(r"import|resolve_name", function) is not None
         return imports and (any(map(_is_operator, texts)) or (is_computed and self._spells_a_root))
 
     def _is_loader(self, name: str, function: Function) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from opmatrix.source import shown_path
 
 
 class Place(NamedTuple):
@@ -77,8 +78,3 @@ class Outcome:
 
     def winner(self, operator: str) -> str | None:
         return self.returned.get(operator) or self.held.get(operator)
-
-
-def shown_path(file: str) -> str:
-    relative = os.path.relpath(file)
-    return file if relative.startswith("..") else relative

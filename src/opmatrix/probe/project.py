@@ -79,7 +79,7 @@ def _in_folder(entry: Entry, named: Sequence[Plan], config: Config, flags: Optio
         file = os.path.relpath(found.file) if not found.file.is_absolute() else str(found.file)
         spec = f"{file}:{found.name}" if found.name else file
         try:
-            plan = _plan(Entry(spec, options, entry.accept), config, flags)
+            plan = _plan(Entry(spec, options.then(Options(found.operator)), entry.accept), config, flags)
         except UsageError as error:
             found = replace(found, trouble=found.trouble or ("cannot-run", str(error)))
             plan = replace(

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, RELEASES, ROOT
 from opmatrix.loader.proxy import NEW_PROXY_NAMES, OLD_PROXY_NAMES
 from opmatrix.matrix.scenarios import Scenario
-from opmatrix.probe.outcome import Outcome, Place, Tried, shown_path
+from opmatrix.probe.outcome import Outcome, Place, Tried
+from opmatrix.source import shown_path
 
 # Each in the order of the report, worst first.
 ERRORS = ("died", "escaped", "missed", "hidden-cause", "swallowed-interrupt", "logging-handlers", "global-proxy")

@@ -35,8 +35,8 @@ def test_there_are_eight_cells_and_five_real_ones():
 def test_who_wins_in_a_healthy_cell(opmatrix_cell):
     library, attention, version = ON_BLACKWELL[opmatrix_cell.cell]
     root = library
-    if opmatrix_cell.host in ("cpu", "sm80", "sm90"):
-        attention, version = None, {"cpu": None, "sm80": 2, "sm90": 3}[opmatrix_cell.host]
+    if opmatrix_cell.host in ("cpu", "sm80", "sm90", "sm120"):
+        attention, version = None, {"cpu": None, "sm80": 2, "sm90": 3, "sm120": 2}[opmatrix_cell.host]
         library = library if opmatrix_cell.host == "sm90" else None
     winners = {"flashmask_attention": attention, "deep_gemm": library, "deep_ep": library, "ops": root}
 

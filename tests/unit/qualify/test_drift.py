@@ -52,7 +52,7 @@ def test_another_exception_type_or_pin_is_drift(real, fakes):
 
 
 def test_a_late_release_is_held_to_the_late_fake(fakes):
-    late = {**fakes[1], "capability": [9, 0]}
+    late = {**next(fake for fake in fakes if "late" in fake["distributions"][-1]), "capability": [9, 0]}
     assert late["observation"]["operators"]["flashmask_attention"]["provider"] == "new"
     chosen = drift.closest(late, fakes)["distributions"]
     assert {result.status for result in drift.import_results(late, chosen, "real")} == {"passed"}

@@ -10,7 +10,7 @@ from ..platform import is_cuda, sm_version
 def load_deep_gemm():
     if not is_cuda():
         return None
-    if sm_version() < 100:
+    if not 100 <= sm_version() < 110:
         from ..kernels import deep_gemm
 
         return deep_gemm

@@ -7,5 +7,5 @@ from opmatrix_fakes import fleet
 __opmatrix_fake__ = True
 
 fleet.initialise(
-    sys.modules[__name__], "early", fleet.Manner(wraps_failure_in=None, uses_old_proxy_names=True, assumes_cuda=True)
+    sys.modules[__name__], fleet.Manner(wraps_failure_in=None, uses_old_proxy_names=True, assumes_cuda=True)
 )

@@ -6,4 +6,4 @@ from opmatrix_fakes import fleet
 
 __opmatrix_fake__ = True
 
-fleet.initialise(sys.modules[__name__], "old", fleet.Manner(wraps_failure_in=RuntimeError))
+fleet.initialise(sys.modules[__name__], fleet.Manner(wraps_failure_in=RuntimeError))

@@ -31,7 +31,9 @@ def stage(names: tuple[str, ...], empty_folders: tuple[str, ...] = ()) -> Path:
             # A link, so that coverage and tracebacks lead to a file that outlives this folder.
             _link(source, site / target)
             _link(_bytecode(source), _bytecode_path(site / target))
-        _write_metadata(fake, site, list(files))
+        for name, text in fake.written.items():
+            (site / name).write_text(text)
+        _write_metadata(fake, site, [*files, *map(Path, fake.written)])
     for folder in empty_folders:
         (site / folder).mkdir(parents=True, exist_ok=True)
     return site

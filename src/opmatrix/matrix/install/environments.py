@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -160,8 +161,12 @@ def build_wheels(names: Iterable[str], folder: Path) -> list[Path]:
     """Both builds of an API get the same file name, so give each cell a folder of its own."""
     wheels: list[Path] = []
     for name in names:
-        fake = describe(name)
-        # In process: an isolated build would cost each wheel a second.
-        builder = WheelBuilder(str(fake.folder), config=copy.deepcopy(fake.pyproject))
-        wheels.extend(map(Path, builder.build(directory=str(folder), versions=["standard"])))
+        fake = copy.deepcopy(describe(name))
+        with tempfile.TemporaryDirectory() as scratch:
+            for position, (target, text) in enumerate(fake.written.items()):
+                (file := Path(scratch, str(position))).write_text(text)
+                fake.includes[str(file)] = target
+            # In process: an isolated build would cost each wheel a second.
+            builder = WheelBuilder(str(fake.folder), config=fake.pyproject)
+            wheels.extend(map(Path, builder.build(directory=str(folder), versions=["standard"])))
     return wheels

@@ -1,0 +1,50 @@
+"""`opmatrix scan`: list the operators' names that a project uses, and say who has them."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+from pathlib import Path
+
+from opmatrix.commands.options import add_project_options, baseline_path, would_replace
+from opmatrix.errors import UsageError
+from opmatrix.matrix.scenarios import supported
+from opmatrix.probe.config import config_for
+from opmatrix.report.model import Record
+from opmatrix.report.terminal import console
+from opmatrix.scan.display import show
+from opmatrix.scan.project import Project
+from opmatrix.scan.review import Review
+from opmatrix.scan.trees import Tree
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="your files or folders; default: .")
+    parser.add_argument(
+        "--against",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="WHEEL_OR_FOLDER",
+        help="also ask this wheel or source tree, which is read and not installed (repeatable)",
+    )
+    add_project_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> Record:
+    paths = arguments.paths or [Path()]
+    for read in (*paths, *arguments.against):
+        if would_replace(arguments.json, read) or would_replace(arguments.markdown, read):
+            raise UsageError(f"The record would be written over {read}, which the scan reads. Name another file.")
+    config, baseline = config_for(paths[0]), baseline_path(arguments)
+    supports = supported(arguments.supports or config.options.supports)
+    trees = [Tree(path.expanduser()) for path in dict.fromkeys(arguments.against)]
+    # Syntax trees have no cycles, and looking for some would take a third of the time.
+    gc.disable()
+    try:
+        review = Review(Project(paths, leave_out=[tree.path for tree in trees]), supports, trees)
+    finally:
+        gc.enable()
+    record = review.record(config.folder, baseline)
+    show(review, record, console())
+    return record
