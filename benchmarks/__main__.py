@@ -15,6 +15,7 @@ GROUPS = {
     "matrix": harness.matrix,
     "probe": harness.probe,
     "folder": harness.folder,
+    "scan": harness.scan,
     "inject": harness.injection,
     "startup": harness.startup,
     "attention": references.attention,

@@ -1,4 +1,4 @@
-"""The matrix, the probe, injection and start-up."""
+"""The matrix, the probe, the scan, injection and start-up."""
 
 from __future__ import annotations
 
@@ -61,6 +61,15 @@ def folder() -> Iterator[Row]:
     whole = command(sys.executable, "-m", "opmatrix", "probe", "./paddleformers", cwd=home, status=1)
     ours, fresh = medians(whole, _FRESH_PADDLE, rounds=3)
     yield Row("probe of all PaddleFormers", ours, fresh, 100)
+
+
+def scan() -> Iterator[Row]:
+    home = Path(str(importlib.metadata.distribution("paddleformers").locate_file("")))
+    whole = command(sys.executable, "-m", "opmatrix", "scan", "paddleformers", cwd=home, status=1)
+    # With -f, or only its first round would compile anything.
+    compiled = command(sys.executable, "-m", "compileall", "-q", "-f", "paddleformers", cwd=home)
+    ours, baseline = medians(whole, compiled, rounds=7)
+    yield Row("scan of all PaddleFormers", ours, baseline, 1)
 
 
 def injection() -> Iterator[Row]:

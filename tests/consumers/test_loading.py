@@ -57,3 +57,24 @@ def test_the_probe_judges_every_module_that_imports_an_operator(tmp_path, scenar
     assert served == set(map(str, importers))
     findings = [finding for result in results for finding in result["data"]["findings"]]
     assert {(each["kind"], f"{each['file']}:{each['line']}") for each in findings} == FINDINGS, done.stdout
+
+
+def test_the_scan_finds_the_names_that_no_release_has(tmp_path):
+    command = [sys.executable, "-m", "opmatrix", "scan", "paddleformers", "--json", tmp_path / "scan.json"]
+    assert subprocess.run(command, cwd=FOLDER, capture_output=True).returncode == 1
+    results = json.loads((tmp_path / "scan.json").read_text())["results"]
+    found = {(each["file"], each["line"]) for result in results for each in result["data"]["findings"]}
+
+    def lines_with(pattern):
+        return {
+            (str(file), number)
+            for file in files_with(pattern)
+            for number, line in enumerate((FOLDER / file).read_bytes().splitlines(), 1)
+            if re.search(pattern, line)
+        }
+
+    moved = lines_with(rb"paddlefleet\.extensions\.ops\.")
+    # Paddle's built-in deep_ep has these two, and PaddleFleet's has not.
+    builtin_only = lines_with(rb"^[^#]*deep_ep\.get_event_from_(calc|custom)_stream")
+    assert len(moved) == 6
+    assert found == moved | {(file, line) for file, line in builtin_only if "deepseek_v3_pretrain" in file}

@@ -9,6 +9,7 @@ import pytest
 
 from opmatrix.commands.gpu import main
 from opmatrix.matrix.cells import REAL_CELLS
+from opmatrix.matrix.install.environments import build_wheels
 from opmatrix.qualify.rehearsal import make_index
 from opmatrix.report.files import read_json
 from opmatrix.report.migration import labelled
@@ -75,8 +76,8 @@ def test_a_wheel_that_differs_from_its_fake_fails_and_names_what_drifted(session
         "paddlefleet_ops/flash_mask/cute/interface.py": (b"softmax_scale", b"scale"),
         # deep_ep is gated, and stays in sys.modules under its own name, where it passes for a standalone one.
         "paddlefleet_ops/__init__.py": (
-            b"NEW),\n)",
-            b"NEW),\n)\nsys.modules['deep_ep'] = deep_ep\nis_deep_ep_available = lambda: False",
+            b"Manner())",
+            b"Manner())\nsys.modules['deep_ep'] = deep_ep\nis_deep_ep_available = lambda: False",
         ),
     }
     with zipfile.ZipFile(original) as source, zipfile.ZipFile(tmp_path / original.name, "w") as changed:
@@ -96,6 +97,15 @@ def test_a_wheel_that_differs_from_its_fake_fails_and_names_what_drifted(session
     assert ", scale=None" in real
     assert ", softmax_scale=None" in fake
     assert line in run.output
+
+
+@pytest.mark.soak
+def test_a_wheel_of_the_flashmask_release_is_held_to_its_own_fake(session, tmp_path):
+    (wheel,) = build_wheels(["paddlefleet-ops-flashmask+flash_mask"], tmp_path)
+    run = session("--rehearse", "sm90", "--cell", "new", "--wheel", wheel)
+    assert run.status == 0, run.output
+    assert "paddlefleet-ops-flashmask" in run.results["new/fakes/observations"]["summary"]
+    assert run.results["new/imports/flashmask_attention"]["data"]["found"] == "new"
 
 
 def test_a_real_run_refuses_those_wheels(session, index, tmp_path, monkeypatch):

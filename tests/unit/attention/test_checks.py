@@ -251,3 +251,24 @@ def test_a_family_draws_the_form_that_it_declares_at_any_lengths(name):
 def test_a_typed_case_is_refused_with_its_rule(fields, words):
     with pytest.raises(UsageError, match=words):
         select([SUITE], "quick", [f"generated/calls@{fields}"])
+
+
+@pytest.mark.parametrize("host", ["sm90", "sm100"])
+def test_flashmask_is_checked_as_a_library_that_never_falls_back(host):
+    with open_subject(Target(SUITE.operator, "fake", "new", host=host, release="flashmask")) as subject:
+        for case in ("heads/four-columns", "fallback/flag-2", "options/sink"):
+            result = run(subject, case)
+            assert (result.status, result.data["notes"]["kernel"]) == ("passed", ["FA4"]), case
+        assert run(subject, 'generated/calls@{"queries":9,"keys":9,"dim":512}').status == "passed"
+        assert run(subject, 'generated/calls@{"queries":1,"keys":1,"dtype":"float16","sink":true}').status == "passed"
+        for case in ("refusals/unsupported-head-dim", "refusals/float32"):
+            assert run(subject, case).status == "passed"
+        for case in ("dims/160", "refusals/fallback-with-unequal-lengths"):
+            assert run(subject, case).status == "not run"
+
+        @functools.wraps(subject.value)
+        def falls_back(*arguments, **keywords):
+            paddle.set_flags({FLAGS[0]: 2})
+            return paddle.nn.functional.flashmask_attention(*arguments, **keywords)
+
+        assert "which this library never does" in run(dataclasses.replace(subject, value=falls_back), "edges/2").summary

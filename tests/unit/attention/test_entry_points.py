@@ -294,6 +294,9 @@ def test_fa4s_passes_are_attention_from_their_provider(name, root):
         ("new", "sm100", None, 2, "paddle"),
         ("new+flash_mask", "sm90", "late-new-api", 3, "new"),
         ("new", "sm80", "late-new-api", 2, "paddle"),
+        ("new+flash_mask", "sm90", "flashmask", 3, "new"),
+        ("new+flash_mask", "sm100", "flashmask", 2, "new"),
+        ("new", "sm80", "flashmask", 2, "paddle"),
     ],
 )
 def test_the_facade_computes_with_whatever_the_cell_has(name, host, fault, flag, provider):
@@ -369,3 +372,21 @@ def test_the_facade_imports_on_a_cpu_but_not_without_cutlass():
         assert identify(fleet("flash_mask_facade")) is None
     with inject("new+flash_mask", "sm100", fault="no-cutlass"), pytest.raises(ImportError):
         fleet("flash_mask_facade")
+
+
+def test_flashmasks_two_passes_agree_with_the_reference():
+    *operands, dout = arrays()
+    q, k, v = tensors(*operands)
+    with cell("sm90", 2, "new+flash_mask", "flashmask"):
+        cute, indices = fleet("flashmask.cute.interface"), BRIDGE.tensor(MASK.indices)
+        out, lse = cute._flash_attn_fwd(q, k, v, causal=True, return_lse=True, startend_row_indices=indices)
+        info = fleet("flashmask.cute.flashmask_utils").FlashMaskInfoPaddle(True, indices)
+        gradients = cute._flash_attn_bwd(q, k, v, out, BRIDGE.tensor(dout), lse, info, causal=True)
+        assert fleet("flashmask.cute").flashmask_attention is cute.flashmask_attention
+    named = dict(zip(GRADIENTS, gradients[:3], strict=True))
+    agree(attention(*operands, MASK.indices, causal=True, dout=dout), out=out, **named)
+
+
+def test_flashmask_has_no_kernel_on_sm120_whatever_its_flag_says():
+    with cell("sm120", 2, "new+flash_mask", "flashmask"), pytest.raises(AssertionError, match="this device is 12"):
+        fleet("flashmask").flashmask_attention(*tensors(*arrays()[:3]))

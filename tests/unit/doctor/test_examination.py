@@ -210,3 +210,14 @@ def test_import_takes_module_names(typed, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["doctor", "--import", typed])
     assert "dotted module names" in capsys.readouterr().err
+
+
+def test_the_flashmask_release_is_named_and_so_is_the_new_name_of_its_library(site, doctor):
+    site.fakes("paddlefleet", "paddlefleet-ops-flashmask+flash_mask")
+    site.write("by_path.py", "from paddlefleet_ops.flash_mask.cute.interface import flashmask_attention")
+    site.write("by_name.py", "from paddlefleet_ops import flash_mask")
+    results = doctor("by_path", "by_name", host="sm90")
+    assert kinds(results) == {"import/by_path": "wrong-layout", "import/by_name": "wrong-layout"}
+    assert "Import paddlefleet_ops.flashmask" in results["import/by_path"].data["next_step"]
+    assert results["layout"].data["releases"] == {"new": ["flashmask"]}
+    assert (results["flashmask_attention/new"].status, results["flashmask_attention/new"].backend) == ("passed", "fake")

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from types import ModuleType
 
 import paddle
@@ -7,6 +8,7 @@ from paddle.compat.proxy import TORCH_PROXY_FINDER as FINDER
 
 import opmatrix
 from opmatrix.loader import proxy
+from opmatrix.loader.catalog import OPERATORS
 from opmatrix.loader.presence import is_installed
 from opmatrix.testing import inject, provider_of
 
@@ -117,3 +119,52 @@ def test_the_proxys_state_is_told_and_can_be_set_aside():
             sys.modules["torch.blocked"] = None
         assert "torch.blocked" not in sys.modules
         assert proxy.state() == "on for cutlass, deep_ep"
+
+
+@pytest.mark.parametrize("host", ["sm90", "sm100"])
+def test_attention_is_served_under_the_librarys_new_name(host):
+    with inject("new+flash_mask", host, "flashmask"):
+        from paddlefleet_ops.flashmask.frontend.paddle import flashmask_attention
+
+        assert opmatrix.load("flashmask_attention") is flashmask_attention
+        assert provider_of(flashmask_attention) == "new"
+        assert not is_installed("paddlefleet_ops.flash_mask")
+
+
+@pytest.mark.parametrize(("cell", "host"), [("new+flash_mask", "sm80"), ("new", "sm100"), ("new+flash_mask", "cpu")])
+def test_a_gated_flashmask_is_unsupported_and_not_broken(cell, host):
+    with inject(cell, host, "flashmask"):
+        attempt = opmatrix.resolve("flashmask_attention").attempts[1]
+    assert attempt.status == "unsupported"
+    assert ("is False" if host == "cpu" else "paddlefleet_ops.flashmask not supported") in str(attempt)
+
+
+def test_a_library_under_a_name_that_we_do_not_know_says_so():
+    with inject("new"):
+        root = opmatrix.load("ops")
+        root.is_flash_mask_available = lambda: True
+        root.blocked_import_messages.clear()
+        attempt = opmatrix.resolve("flashmask_attention").attempts[1]
+    assert attempt.status == "broken"
+    assert "If this release has renamed the library, upgrade opmatrix" in str(attempt)
+
+
+@pytest.mark.parametrize("release", ["new", "late", "flashmask"])
+def test_on_sm120_the_flags_say_yes_and_the_loader_says_no(release):
+    with inject("new+flash_mask", "sm120", "standalone-beside", supports=release):
+        root = opmatrix.load("ops")
+        assert root.is_flash_mask_available() and root.is_deep_gemm_available() and root.is_deep_ep_available()
+        for operator in ("flashmask_attention", "deep_gemm", "deep_ep"):
+            for attempt in opmatrix.resolve(operator, "new standalone").attempts:
+                assert attempt.status == "unsupported"
+                assert "has kernels up to compute capability 10.x and cannot run on compute capability 12.0" in str(
+                    attempt
+                )
+        assert opmatrix.flash_attention_version() == 2
+        assert provider_of(opmatrix.load("flashmask_attention", "paddle")) == "paddle"
+
+
+def test_an_operator_that_paddle_never_had_is_absent_there(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "deep_ep", replace(OPERATORS["deep_ep"], builtin=""))
+    with inject("neither"):
+        assert opmatrix.resolve("deep_ep", "paddle").attempts[0].status == "absent"

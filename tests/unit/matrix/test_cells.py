@@ -1,13 +1,15 @@
 """Every cell on every host, and our own loader under every fault."""
 
+import importlib.metadata
 import signal
 
 import pytest
 
 import opmatrix
 from opmatrix.child import process
-from opmatrix.loader.catalog import LOADABLE
-from opmatrix.matrix.cells import CELLS, REAL_CELLS
+from opmatrix.loader.catalog import LOADABLE, RELEASES
+from opmatrix.matrix import expected
+from opmatrix.matrix.cells import CELLS, HOSTS, REAL_CELLS
 from opmatrix.matrix.faults import FAULTS
 from opmatrix.matrix.inject.injection import prepare
 from opmatrix.matrix.scenarios import Scenario, where_it_matters
@@ -117,3 +119,26 @@ def test_every_fault_names_real_places_where_it_matters(fault):
     places = where_it_matters(fault)
     assert places
     assert places == [Scenario.named(place.cell, place.host, fault) for place in places]
+
+
+@pytest.mark.parametrize(("operator", "installed"), [("sonicmoe", ["paddlefleet-ops"]), ("deep_ep", ["paddlefleet-x"])])
+def test_no_winner_is_guessed_for_what_is_not_stated(operator, installed):
+    with pytest.raises(expected.NotStated, match="expected"):
+        expected.winner(operator, installed, 10)
+
+
+@pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+def test_the_loader_and_the_model_agree_on_every_release_and_host(release):
+    for host in HOSTS:
+        with inject(f"{release.provider}+flash_mask", host, supports=release.name) as scenario:
+            assert scenario.releases == [release.name]
+            assert importlib.metadata.version(release.distribution) == f"{release.version}+opmatrix.fake"
+            assert importlib.metadata.requires(release.distribution) == list(release.pins)
+            for operator in LOADABLE:
+                assert opmatrix.resolve(operator).provider == scenario.expected(operator), (host, operator)
+
+
+def test_paddlefleet_alone_imports_and_serves_nothing():
+    with inject("new", fault="no-ops-wheel"):
+        assert importlib.import_module("paddlefleet").__opmatrix_fake__
+        assert [attempt.status for attempt in opmatrix.resolve("ops").attempts] == ["absent", "absent"]

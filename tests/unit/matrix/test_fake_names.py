@@ -21,6 +21,7 @@ RELEASES = {
     "transitional": ("new", "transitional-layout", "paddlefleet_ops.ops"),
     "new": ("new", None, "paddlefleet_ops"),
     "late": ("new", "late-new-api", "paddlefleet_ops"),
+    "flashmask": ("new", "flashmask", "paddlefleet_ops"),
 }
 # From each library to its flag.
 FLAGS = {
@@ -42,6 +43,7 @@ GATES = {
     "new": NEW_GATES,
     "late": {**NEW_GATES, "flash_mla": HOPPER_ON, "fast_hadamard_transform": AMPERE_ON, "deep_select": ("sm100",)},
 }
+GATES["flashmask"] = {**GATES["late"], "sonicmoe": HOPPER_ON, "deep_select": HOPPER_ON}
 
 
 def entered(release, host="sm100"):
@@ -110,8 +112,9 @@ def test_a_cpu_build_has_no_library_and_no_custom_op(release):
     [
         ("fuse_stack_fp8_quant", set(RELEASES)),
         ("rr_attn_estimate_triton_func", set(RELEASES)),
-        ("fused_swiglu_probs_bwd", {"new", "late"}),
-        ("w4a8_quantize_1x32", {"late"}),
+        ("fused_swiglu_probs_bwd", {"new", "late", "flashmask"}),
+        ("w4a8_quantize_1x32", {"late", "flashmask"}),
+        ("fused_swiglu_bwd", {"early", "old", "transitional", "new"}),
         ("fuse_stack_fp4_quant", set()),
     ],
 )
@@ -135,7 +138,7 @@ def test_triton_ops_lay_under_the_root_for_two_releases(release):
                 importlib.import_module(name)
 
 
-@pytest.mark.parametrize("release", ["transitional", "new", "late"])
+@pytest.mark.parametrize("release", ["transitional", "new", "late", "flashmask"])
 def test_the_packages_own_modules_import(release):
     with entered(release):
         from paddlefleet_ops._extensions import ops

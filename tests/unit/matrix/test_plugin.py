@@ -188,3 +188,19 @@ def test_a_wrong_cell_for_the_suite_is_a_usage_error(pytester):
     result = pytester.runpytest("--opmatrix-cell=nwe")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*Did you mean 'new'*"])
+
+
+def test_supports_leaves_other_releases_out_and_puts_its_own_in_the_cell(pytester):
+    pytester.makepyprojecttoml("[tool.opmatrix]\nsupports = ['late', 'flashmask']")
+    pytester.makepyfile("""
+        import importlib.util, pytest
+        @pytest.mark.opmatrix(cells=["old", "new+flash_mask", "both", "neither"], faults=[None, "transitional-layout"])
+        def test_it(opmatrix_cell):
+            if opmatrix_cell.cell == "new+flash_mask":
+                assert opmatrix_cell.releases == ["flashmask"]
+                assert importlib.util.find_spec("paddlefleet_ops.flashmask")
+    """)
+    neither = ["neither-sm100", "neither-sm100-transitional-layout"]
+    assert passed_ids(pytester.inline_run()) == ["new+flash_mask-sm100", *neither]
+    assert passed_ids(pytester.inline_run("--opmatrix-supports=old"))[:2] == ["old-sm100", "neither-sm100"]
+    assert "outside supports" in pytester.runpytest("--opmatrix-cell=old").stderr.str()

@@ -15,7 +15,7 @@ FOUND = {
             gemm.gone(a, b, out)  # here
     """,
     "import_module": "import importlib\nimportlib.import_module('paddlefleet_ops.deep_gemm').gone  # here",
-    "relative import_module": "from importlib import import_module as i\ni('.deep_gemm', 'paddlefleet_ops').gone  # here",
+    "relative": "from importlib import import_module as i\ni('.deep_gemm', 'paddlefleet_ops').gone  # here",
     "f-string": "import importlib\nR = 'paddlefleet_ops'\nimportlib.import_module(f'{R}.deep_gemm').gone  # here",
     "sum": "import importlib\nR = 'paddlefleet_ops'\nimportlib.import_module(R + '.deep_gemm').gone  # here",
     "format": "import importlib\nimportlib.import_module('{}.deep_gemm'.format('paddlefleet_ops')).gone  # here",
@@ -28,9 +28,9 @@ FOUND = {
     "try_import": "from utils import try_import\ntry_import(['paddlefleet_ops'], name='deep_gemm').gone  # here",
     "getattr": "from paddlefleet_ops import deep_gemm\ngetattr(deep_gemm, 'gone')()  # here",
     "each of a list": "from paddlefleet_ops import deep_gemm as g\n[getattr(g, n) for n in ('align', 'gone')]  # here",
-    "each of a loop": "from paddlefleet_ops import deep_gemm as g\nfor n in 'align', 'gone':\n    getattr(g, n)  # here",
+    "a loop": "from paddlefleet_ops import deep_gemm as g\nfor n in 'align', 'gone':\n    getattr(g, n)  # here",
     "unpacked": "import paddlefleet_ops as p\na, b = p.deep_ep, p.deep_gemm\na.Buffer\nb.gone  # here",
-    "dict": "import paddlefleet_ops as p\nd = {'a': p.deep_ep}\nd['b'] = p.deep_gemm\nd['a'].Buffer\nd.get('b').gone  # here",
+    "dict": "import paddlefleet_ops as p\nd={1:p.deep_ep}\nd['b']=p.deep_gemm\nd[1].Buffer\nd.get('b').gone  # here",
     "walrus": "import paddlefleet_ops as p\nif (g := p.deep_gemm) and g.gone:  # here\n    pass",
     "lambda": "from paddlefleet_ops import deep_gemm\nrun = lambda: deep_gemm.gone()  # here",
     "loader function": """

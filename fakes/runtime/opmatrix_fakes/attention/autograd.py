@@ -59,7 +59,7 @@ class Attention(paddle.autograd.PyLayer):  # type: ignore[misc]
         kernel, problem, out, lse = ctx.call
         gradients = _gradients(kernel, problem, out, lse, to_numpy(dout))
         if ctx.joined:
-            gradients = [np.concatenate([x.ravel() for x in gradients]).astype(np.float32)]
+            gradients = [np.concatenate([x.ravel().astype(np.float32) for x in gradients])]
         return tuple(to_tensor(x) for x in gradients)
 
 
