@@ -64,6 +64,8 @@ def _by_summary(record: Record) -> dict[str, list[tuple[str, int, str]]]:
 def _advice(review: Review, record: Record) -> str:
     if record.nothing_ran:
         return "No name could be told. Give the wheel or the source of the library with --against."
+    if not any(review.state(offer, use.choices) for offer in review.supported for use in review.uses):
+        return "The code uses standalone libraries only, which belong to no release."
     broken = [offer.label for offer in review.supported if any(review.breaks(offer, use) for use in review.uses)]
     return f"Supported releases that lack a name for which the code has no fallback: {', '.join(broken) or 'none'}."
 

@@ -17,6 +17,7 @@ from opmatrix.scan.uses import COMPUTED, Name, split_root
 State = Literal["there", "missing", "cannot tell"]
 _BEST_FIRST: tuple[State, ...] = ("there", "cannot tell", "missing")
 _LEAST_LIKENESS = 0.6
+_DEEPEST_MOVE = 3
 _KNOWN = {
     name
     for release in RELEASES.values()
@@ -103,8 +104,18 @@ class Offer(ABC):
         # The custom ops lay one level further down in the former root.
         rest = rest.removeprefix("ops").lstrip(".") if root == FORMER_ROOT else rest
         starts = [path, *(f"{new}.{rest}".rstrip(".") for new in self.roots if root)]
+        starts += [moved for start in starts for moved in self._in_other_modules(start.split("."))]
         mended = (found for repairs in range(3) for start in starts for found in self._mend(start.split("."), repairs))
         return next((name.path.removesuffix(path) + found for found in mended if found != path), None)
+
+    def _in_other_modules(self, parts: list[str]) -> Iterator[str]:
+        """The same last name, elsewhere in the same library."""
+        inside = [position + 1 for position, part in enumerate(parts[:-1]) if part in LIBRARIES]
+        level = [".".join(parts[: inside[0]])] if inside else []
+        for _ in range(_DEEPEST_MOVE):
+            listed = {path: members for path in level if (members := self.members(path))}
+            yield from (f"{path}.{parts[-1]}" for path, members in listed.items() if parts[-1] in members.values)
+            level = [f"{path}.{name}" for path, members in listed.items() for name in sorted(members.modules)]
 
     def _mend(self, parts: list[str], repairs: int) -> Iterator[str]:
         found = self.follow(parts)

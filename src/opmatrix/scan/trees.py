@@ -41,7 +41,9 @@ class _Read(Members):
 
 class Tree(Offer):
     def __init__(self, path: Path) -> None:
-        self.label, self.path = str(path), path
+        self.path = path
+        # A folder may be named as a release is.
+        self.label = f"./{path}" if str(path) in RELEASES else str(path)
         self.notes: list[str] = []
         self._is_wheel = not path.is_dir()
         self._members: dict[str, Members | None] = {}

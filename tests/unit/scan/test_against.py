@@ -74,7 +74,7 @@ NEXT = {
         ("deep_gemm.fp8_gemm_nn", "there", None),
         ("deep_gemm.fp8_gemm_nt", "missing", "deep_gemm.fp8_gemm_nt_v2"),
         ("deep_gemm.align", "there", None),
-        ("deep_gemm.ceil_div", "missing", None),
+        ("deep_gemm.ceil_div", "missing", "deep_gemm.utils.ceil_div"),
         ("deep_gemm.utils.ceil_div", "there", None),
         ("deep_gemm.einsum", "missing", None),
         ("deep_gemm.set_num_sms", "missing", None),
