@@ -6,7 +6,7 @@ import argparse
 import gc
 from pathlib import Path
 
-from opmatrix.commands.options import add_project_options, baseline_path, would_replace
+from opmatrix.commands.options import add_project_options, baseline_path
 from opmatrix.errors import UsageError
 from opmatrix.matrix.scenarios import supported
 from opmatrix.probe.config import config_for
@@ -33,18 +33,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Record:
     paths = arguments.paths or [Path()]
-    for read in (*paths, *arguments.against):
-        if would_replace(arguments.json, read) or would_replace(arguments.markdown, read):
-            raise UsageError(f"The record would be written over {read}, which the scan reads. Name another file.")
     config, baseline = config_for(paths[0]), baseline_path(arguments)
     supports = supported(arguments.supports or config.options.supports)
     trees = [Tree(path.expanduser()) for path in dict.fromkeys(arguments.against)]
-    # Syntax trees have no cycles, and looking for some would take a third of the time.
+    # Looking for cycles in so many syntax trees would take a third of the time.
     gc.disable()
     try:
         review = Review(Project(paths, leave_out=[tree.path for tree in trees]), supports, trees)
     finally:
         gc.enable()
+    read = {*review.project.files, *(tree.path.resolve() for tree in trees)}
+    for output in filter(None, (arguments.json, arguments.markdown)):
+        if output.resolve() in read:
+            raise UsageError(f"The record would be written over {output}, which the scan reads. Name another file.")
     record = review.record(config.folder, baseline)
     show(review, record, console())
     return record

@@ -8,11 +8,12 @@ import importlib.metadata
 import json
 import keyword
 import re
+import sys
 from pathlib import Path
 
 from opmatrix import __version__
 from opmatrix.errors import UsageError
-from opmatrix.matrix.distributions import CHECKOUT, PACKAGE
+from opmatrix.matrix.distributions import CHECKOUT, PACKAGE, top_level_names
 from opmatrix.matrix.project_files import VENDOR_MARK
 from opmatrix.report.model import Record, Result
 from opmatrix.report.terminal import console, print_verdict
@@ -29,9 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Record:
     folder, files = arguments.folder.expanduser(), _files()
-    name = folder.resolve().name
-    if not name.isidentifier() or keyword.iskeyword(name) or (name == "opmatrix" and not _is_in_a_package(folder)):
+    name, module = folder.resolve().name, _module_name(folder.resolve())
+    if not name.isidentifier() or keyword.iskeyword(name):
         raise UsageError(f"Python could not import a copy named {name!r}. Give a folder such as myapp/_loader.")
+    if module in {"opmatrix", "paddle", *sys.stdlib_module_names, *top_level_names()}:
+        raise UsageError(f"A copy named {name!r} would hide another module. Give a folder such as myapp/_loader.")
     try:
         earlier = _earlier_copy(folder, files)
         folder.mkdir(parents=True, exist_ok=True)
@@ -43,7 +46,6 @@ def run(arguments: argparse.Namespace) -> Record:
         (folder / VENDOR_MARK).write_text(json.dumps(listing, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    module = f"{folder.resolve().parent.name}.{name}" if _is_in_a_package(folder) else name
     record = Record("vendor", [Result(file, "passed", "impl", "written") for file in files], {"opmatrix": __version__})
     out = console()
     out.print(f'Use it as in: from {one_line(module)} import load; deep_ep = load("deep_ep")')
@@ -53,8 +55,9 @@ def run(arguments: argparse.Namespace) -> Record:
     return record
 
 
-def _is_in_a_package(folder: Path) -> bool:
-    return (folder.resolve().parent / "__init__.py").is_file()
+def _module_name(folder: Path) -> str:
+    is_in_a_package = (folder.parent / "__init__.py").is_file() and folder != folder.parent
+    return f"{_module_name(folder.parent)}.{folder.name}" if is_in_a_package else folder.name
 
 
 def _files() -> dict[str, str]:

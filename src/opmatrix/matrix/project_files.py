@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from opmatrix.loader.catalog import LIBRARIES, RELEASES
+from opmatrix.loader.catalog import LIBRARIES, PACKAGE, RELEASES
 
 # In each copy of the loader that `opmatrix vendor` writes.
 VENDOR_MARK = "opmatrix-vendor.json"
@@ -29,7 +29,11 @@ def is_vendored_loader(file: Path) -> bool:
 def _holds_the_projects_code(folder: Path) -> bool:
     is_package = (folder / "__init__.py").is_file()
     is_top_level = is_package and not (folder.parent / "__init__.py").is_file()
-    if (is_top_level and folder.name in _PROVIDERS) or ".".join(folder.absolute().parts[-2:]) in _PROVIDERS:
+    # A project's wrapper may bear a library's name, and then it imports PaddleFleet.
+    is_wrapper = is_top_level and folder.name in LIBRARIES and PACKAGE.encode() in (folder / "__init__.py").read_bytes()
+    if (is_top_level and folder.name in _PROVIDERS and not is_wrapper) or ".".join(
+        folder.absolute().parts[-2:]
+    ) in _PROVIDERS:
         return False  # a provider's own source
     is_environment = (folder / "pyvenv.cfg").is_file() or (folder / "conda-meta").is_dir()
     is_a_copy = folder.name == "build" and not is_package and any(folder.glob("lib*"))

@@ -150,6 +150,10 @@ class Offer(ABC):
         return len(public.intersection(known)) / max(1, min(len(public), len(known)))
 
 
+def is_alike(old: str, new: str) -> bool:
+    return _likeness(old, new) >= _LEAST_LIKENESS / 2
+
+
 def _likeness(old: str, new: str) -> float:
     """Renames reorder and drop words, so those count before the letters do."""
     words, others = Counter(old.lower().split("_")), set(new.lower().split("_"))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from opmatrix import source
@@ -40,56 +41,64 @@ class Unread:
 
 class Project:
     def __init__(self, paths: Sequence[Path], leave_out: Sequence[Path] = ()) -> None:
+        """`leave_out` are trees that may lie inside the project, and are not its code."""
         self.unread: dict[Path, Unread] = {}
         self.trees: dict[Path, ast.Module] = {}
         self._texts: dict[Path, bytes] = {}
         self._lines: dict[Path, list[bytes]] = {}
         self.top_level = cache(self._top_level)
-        named = {path.resolve() for path in paths if path.is_file()}
-        # A tree that lies inside the project is not its code.
-        others = {other.resolve() for other in leave_out} - {
-            at for path in paths for at in (path.resolve(), *path.resolve().parents)
-        }
-        self.files = [file for file in dict.fromkeys(_files(paths)) if others.isdisjoint(file.parents)]
-        self._known = set(self.files)
-        self._folders = {folder for file in self.files for folder in file.parents}
-        self._tops = [top for path in paths for top in (path.resolve(), path.resolve() / "src")]
-        for file in self.files:
+        given = [path.resolve() for path in paths]
+        others = {other.resolve() for other in leave_out} - {at for path in given for at in (path, *path.parents)}
+        # The files that were asked about. Their neighbours are read only for what they pass on.
+        self.files = {file for path in paths for file in _files(path) if others.isdisjoint(file.parents)}
+        self._known = self.files.union(*map(python_files, {top for path in given if (top := _top_package(path))}))
+        self._known.update(
+            file for folder in {path.parent for path in given if path.is_file()} for file in folder.glob("*.py")
+        )
+        self._folders = {folder for file in self._known for folder in file.parents}
+        self._tops = [top for path in given for top in (path, path / "src")]
+        for file in sorted(self._known):
             try:
                 self._texts[file] = file.read_bytes()
             except OSError as error:
-                self.unread[file] = Unread(file, 1, f"Cannot read this file: {error.strerror}.", True)
-        self._take(file for file in self._texts if file in named or package_of(file) == PACKAGE)
+                self.cannot_read(file, 1, f"Cannot read this file: {error.strerror}.")
+        self._take(file for file in self._texts if file in given or package_of(file) == PACKAGE)
         self._take(file for file, text in self._texts.items() if _names_an_operator(text) or is_vendored_loader(file))
 
-    def tree(self, file: Path) -> ast.Module | None:
-        """A helper that imports by name matters only once a file that is read imports it."""
-        if _has(self._texts.get(file, b""), ["import_module", "__import__"]):
-            self._take([file])
-        return self.trees.get(file)
+    def cannot_read(self, file: Path, line: int, message: str, matters: bool = True) -> None:
+        if file in self.files:
+            self.unread[file] = Unread(file, line, message, matters)
+
+    def is_unparsed(self, file: Path) -> bool:
+        return file in self._texts
 
     def words_of(self, file: Path, node: ast.stmt) -> frozenset[str]:
         lines = self._lines[file][node.lineno - 1 : node.end_lineno]
         return frozenset(_WORD.findall(b" ".join(lines).decode(errors="replace")))
 
-    def take_those_that_import(self, carriers: Mapping[str, set[str]]) -> bool:
+    def take_more(self, wanted: set[Path], carriers: Mapping[str, set[str]]) -> bool:
         """`carriers` leads from the last name of a module to those of its names that lead to an operator."""
 
-        def imports_one(text: bytes) -> bool:
-            stems = [stem for stem, names in carriers.items() if _has(text, [stem]) and _has(text, [*names, "*"])]
-            for module, members in _IMPORT.findall(text) if stems else ():
+        def reaches(text: bytes, stem: str, names: set[str]) -> bool:
+            if not (_has(text, [stem]) and _has(text, [*names, "*"])):
+                return False
+            for module, members in _IMPORT.findall(text):
                 taken = {*_WORD.findall(members.decode(errors="replace")), *["*"] * (b"*" in members)}
-                source_names = carriers.get(module.decode().rpartition(".")[2])
-                if not taken.isdisjoint(stems) or (source_names and not taken.isdisjoint(["*", *source_names])):
+                if module.decode().rpartition(".")[2] == stem and not taken.isdisjoint(["*", *names]):
                     return True
-            return False
+            return _has(text, (f".{name}" for name in names))
 
-        return self._take(file for file, text in self._texts.items() if imports_one(text))
+        return self._take(
+            file
+            for file, text in self._texts.items()
+            if file in wanted or any(reaches(text, stem, names) for stem, names in carriers.items())
+        )
 
     def check_the_rest(self) -> None:
         """No use can lie in these. In a large project, parsing them would double the time."""
-        if sum(map(len, self._texts.values())) <= _MOST_BYTES_CHECKED:
-            self._take(self._texts, matters=False)
+        rest = [file for file in self._texts if file in self.files]
+        if sum(len(self._texts[file]) for file in rest) <= _MOST_BYTES_CHECKED:
+            self._take(rest, matters=False)
 
     def _take(self, files: Iterable[Path], matters: bool = True) -> bool:
         """Parse them, and say whether there were any."""
@@ -99,7 +108,7 @@ class Project:
             try:
                 self.trees[file] = source.parse(b"" if is_vendored_loader(file) else text, str(file))
             except source.UNREADABLE as error:
-                self.unread[file] = Unread(file, *source.why_unreadable(error), matters)
+                self.cannot_read(file, *source.why_unreadable(error), matters)
         return bool(taken)
 
     def _top_level(self, name: str, nearest: Path) -> Path | None:
@@ -134,13 +143,16 @@ def _has(text: bytes, words: Iterable[str]) -> bool:
     return any(word.encode() in text for word in words)
 
 
-def _files(paths: Sequence[Path]) -> Iterator[Path]:
-    for path in paths:
-        if path.is_dir():
-            yield from python_files(path.resolve())
-        elif path.suffix == ".whl":
-            raise UsageError(f"{path} is a wheel. Name your own code here, and give the wheel with --against.")
-        elif path.is_file():
-            yield path.resolve()
-        else:
-            raise UsageError(f"There is no file or folder {path}. Check the path.")
+def _top_package(path: Path) -> Path | None:
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    return packages[-1] if packages else None
+
+
+def _files(path: Path) -> Iterable[Path]:
+    if path.is_dir():
+        return python_files(path.resolve())
+    if path.suffix == ".whl":
+        raise UsageError(f"{path} is a wheel. Name your own code here, and give the wheel with --against.")
+    if not path.is_file():
+        raise UsageError(f"There is no file or folder {path}. Check the path.")
+    return [path.resolve()]

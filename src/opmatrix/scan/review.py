@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from opmatrix.errors import UsageError
 from opmatrix.loader.catalog import RELEASES
 from opmatrix.report.files import read_json
 from opmatrix.report.model import Record, Result, Status
-from opmatrix.scan.offers import Answer, Catalogued, Offer, State, best
+from opmatrix.scan.offers import Answer, Catalogued, Offer, State, best, is_alike
 from opmatrix.scan.project import Project
 from opmatrix.scan.tracing import find_uses
 from opmatrix.scan.trees import Tree
@@ -29,7 +29,7 @@ class Finding:
     name: str
     message: str
     suggestion: str | None
-    # If not, the code has a fallback, and this is a warning.
+    # If not, it is a warning.
     is_fatal: bool
     fingerprint: str = ""
     in_baseline: bool = False
@@ -91,38 +91,41 @@ class Review:
         return not (all(survived) or self._is_skipped(offer, use))
 
     def _is_replaced(self, offer: Offer, use: Use) -> bool:
-        """Whether the code goes on to another name of the operators, and that one is there."""
-        paths = {name.path for name in use.choices}
+        """Whether the code goes on to a name like this one, and that one is there."""
+        paths, last = {name.path for name in use.choices}, use.choices[0].parts[-1]
         return any(
-            self.state(offer, other.choices) == "there"
+            self.state(offer, other.choices) == "there" and is_alike(last, other.choices[0].parts[-1])
             for other in self.uses
-            for condition in other.conditions
+            for condition in (other.conditions if other.file == use.file else ())
             if not condition.present and any(name.path in paths for choices in condition.wanted for name in choices)
         )
 
     def _findings(self, use: Use) -> Iterator[Finding]:
-        file = source.shown_path(str(use.file))
-        lacking = [offer for offer in self.supported if self._lacks(offer, use)]
-        if lacking and all(self.state(offer, use.choices) == "missing" for offer in self.supported):
-            others = [
-                offer.label for offer in (*self.releases, *self.trees) if self.state(offer, use.choices) == "there"
-            ]
-            # Code for several releases must name some that the project does not support.
-            is_harmless = not any(self.breaks(offer, use) for offer in self.supported) and (
-                others or all(self._is_skipped(offer, use) or self._is_replaced(offer, use) for offer in lacking)
-            )
-            if not is_harmless:
-                message = f"No supported release has {use.label}." + (
-                    f" It is in: {', '.join(others)}." if others else ""
-                )
-                yield Finding(
-                    "no-such-name", file, use.line, use.label, message, self._likely(self.supported[::-1], use), True
-                )
+        finding = partial(Finding, file=source.shown_path(str(use.file)), line=use.line, name=use.label)
+        holders = [offer for offer in (*self.releases, *self.trees) if self.state(offer, use.choices) == "there"]
+        # Then it may well be a name of the rival's, on a line that runs only for the rival.
+        is_ours = bool(holders) or not use.has_rival
+        if self._has_no_release(use, bool(holders)):
+            message = f"No supported release has {use.label}."
+            if holders:
+                message += f" It is in: {', '.join(offer.label for offer in holders)}."
+            elif not is_ours:
+                message += " The code may have another module there."
+            likely = self._likely(self.supported[::-1], use)
+            yield finding("no-such-name", message=message, suggestion=likely, is_fatal=is_ours)
         for tree in self.trees:
-            if self._lacks(tree, use) and not self._is_skipped(tree, use):
+            if is_ours and self._lacks(tree, use) and not self._is_skipped(tree, use):
                 is_fatal = self.breaks(tree, use)
                 message = f"{tree.label} lacks {use.label}, and the code has {'no' if is_fatal else 'a'} fallback."
-                yield Finding("not-in-wheel", file, use.line, use.label, message, self._likely([tree], use), is_fatal)
+                yield finding("not-in-wheel", message=message, suggestion=self._likely([tree], use), is_fatal=is_fatal)
+
+    def _has_no_release(self, use: Use, is_elsewhere: bool) -> bool:
+        lacking = [offer for offer in self.supported if self._lacks(offer, use)]
+        if not lacking or any(self.state(offer, use.choices) != "missing" for offer in self.supported):
+            return False
+        # Code for several releases must name some that the project does not support.
+        copes = is_elsewhere or all(self._is_skipped(offer, use) or self._is_replaced(offer, use) for offer in lacking)
+        return not copes or any(self.breaks(offer, use) for offer in self.supported)
 
     def _likely(self, offers: Sequence[Offer], use: Use) -> str | None:
         for offer in offers:

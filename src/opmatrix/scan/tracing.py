@@ -14,9 +14,10 @@ from pathlib import Path
 
 from opmatrix import source
 from opmatrix.scan.expressions import Expressions
-from opmatrix.scan.project import FIRST_WORDS, Project, Unread
-from opmatrix.scan.uses import Condition, Name, Use
-from opmatrix.scan.values import NOTHING, Function, Items, Scope, Values, only, union
+from opmatrix.scan.project import FIRST_WORDS, Project
+from opmatrix.scan.scopes import Conditions
+from opmatrix.scan.uses import Condition, Name, Use, is_operator_name
+from opmatrix.scan.values import NOTHING, Function, Items, Scope, Unparsed, Values, only, union
 
 _IMPORT_ERRORS = (ModuleNotFoundError, ImportError, AttributeError)
 _DEEPEST_CALL = 5
@@ -28,9 +29,10 @@ def find_uses(project: Project) -> list[Use]:
     while True:
         tracer = Tracer(project)
         uses = tracer.trace()
-        if not project.take_those_that_import(tracer.carriers()):
+        if not project.take_more(tracer.wanted, tracer.carriers()):
             project.check_the_rest()
-            return sorted(dict.fromkeys(uses), key=lambda use: (use.file, use.line, use.choices))
+            asked_about = (use for use in dict.fromkeys(uses) if use.file in project.files)
+            return sorted(asked_about, key=lambda use: (use.file, use.line, use.choices))
 
 
 class Tracer(Expressions):
@@ -52,12 +54,12 @@ class Tracer(Expressions):
         in_functions: list[Use] = []
         for _ in range(_MOST_ROUNDS):
             before, self._carriers = self.changes, self.carriers()
-            in_functions = list(self._trace_functions(called_at_import))
+            in_functions = self._trace_functions(at_import, called_at_import)
             if self.changes == before:
                 break
         return [*at_import, *in_functions]
 
-    def _trace_functions(self, called_at_import: set[ast.AST]) -> Iterator[Use]:
+    def _trace_functions(self, at_import: list[Use], called_at_import: set[ast.AST]) -> list[Use]:
         """A function that another calls is judged through that caller, which may be the one with the fallback."""
         traced: dict[ast.AST, tuple[list[Use], set[ast.AST]]] = {}
         while waiting := [node for node in self._functions if node not in traced]:
@@ -68,10 +70,17 @@ class Tracer(Expressions):
                     self.enter(function, [], {})
                 traced[node] = self.uses, self._called
         callers = Counter(callee for node, (_, called) in traced.items() for callee in called - {node})
-        for node in list(traced):
+        kept: list[Use] = []
+        alone: list[Use] = []
+        for node, (uses, called) in traced.items():
             if node in called_at_import or callers[node]:
-                callers.subtract(traced.pop(node)[1] - {node})
-        return (use for uses, _ in traced.values() for use in uses)
+                callers.subtract(called - {node})
+                alone += uses
+            else:
+                kept += uses
+        # A later call may find more in the variables than its callers did.
+        met = {(use.file, use.line) for use in (*at_import, *kept)}
+        return kept + [use for use in alone if (use.file, use.line) not in met]
 
     def carriers(self) -> dict[str, set[str]]:
         """By the last name of each module, the names through which another file could get an operator from it."""
@@ -88,9 +97,9 @@ class Tracer(Expressions):
             return True
         state = (module, self.changes, len(module.names))
         if state not in self._leading:
-            self._leading[state] = self.leading_names(module, set())
-        imports_a_carrier = "import" in function.words and not function.words.isdisjoint(self._carriers)
-        return imports_a_carrier or not function.words.isdisjoint(self._leading[state])
+            self._leading[state] = self.leading_names(module, set(), deep=True)
+        spelled = (names for stem, names in self._carriers.items() if stem in function.words or stem in module.names)
+        return any(not function.words.isdisjoint(names) for names in (self._leading[state], *spelled))
 
     def run_module(self, scope: Scope, tree: ast.Module) -> None:
         outer = self.caught, self.conditions, self._returns, self._tried_from
@@ -104,7 +113,7 @@ class Tracer(Expressions):
         try:
             yield
         except RecursionError:
-            self.project.unread[file] = Unread(file, 1, "Its code is nested too deeply to follow. Split it up.", True)
+            self.project.cannot_read(file, 1, "Its code is nested too deeply to follow. Split it up.")
 
     def enter(self, function: Function, arguments: Sequence[Values], keywords: dict[str, Values]) -> Values:
         if not (self._matters(function) or self.carries(union([*arguments, *keywords.values()]))):
@@ -138,11 +147,16 @@ class Tracer(Expressions):
         given |= {parameter.arg: values for parameter, values in zip(positional, arguments, strict=False)} | keywords
         if declared.vararg:
             given[declared.vararg.arg] = frozenset([Items(tuple(arguments[len(positional) :]))])
-        scope = Scope(closure.file, closure)
+        scope = Scope(closure.file, closure, names={"__class__": frozenset([function.owner])} if function.owner else {})
         for parameter in only(ast.arg, ast.iter_child_nodes(declared)):
-            annotated = only(Name, self.quietly(parameter.annotation, closure))
-            scope.names[parameter.arg] = given.get(parameter.arg) or self.instances(annotated)
+            scope.names[parameter.arg] = given.get(parameter.arg) or self._annotated(parameter.annotation, closure)
         return scope
+
+    def _annotated(self, annotation: ast.expr | None, scope: Scope) -> Values:
+        match annotation:
+            case ast.BinOp(kind, ast.BitOr(), ast.Constant(None)) | ast.Subscript(ast.Name("Optional"), kind):
+                return self._annotated(kind, scope)
+        return self.instances(only(Name, self.quietly(annotation, scope)))
 
     def block(self, body: Sequence[ast.stmt], scope: Scope) -> None:
         with self.assuming(()):
@@ -159,8 +173,10 @@ class Tracer(Expressions):
                     self.bind(target, values, scope)
             case ast.AnnAssign(target, annotation, value):
                 self.evaluate(annotation, scope)
-                if value:
+                if value or not scope.is_module:
                     self.bind(target, self._assigned(value, scope), scope)
+            case ast.Assert(test):
+                self._insist(self.test(test, scope)[1], node, scope)
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 self._define(node, scope, scope, None)
             case ast.ClassDef():
@@ -188,6 +204,10 @@ class Tracer(Expressions):
                 self._either(scope, (body, ()), (node.orelse, ()))
             case ast.Match(subject, cases):
                 self.evaluate(subject, scope)
+                for case in cases:
+                    captured = (getattr(part, "name", None) for part in ast.walk(case.pattern))
+                    scope.names |= dict.fromkeys(filter(None, captured), NOTHING)
+                    self.evaluate(case.guard, scope)
                 self._either(scope, ([], ()), *((case.body, ()) for case in cases))
             case _ if isinstance(node, source.TRY):
                 self._try(node, scope)
@@ -214,7 +234,8 @@ class Tracer(Expressions):
 
     def _class(self, node: ast.ClassDef, scope: Scope) -> None:
         members = self.scope_of(node, scope)
-        members.inherited = [*only(Scope, union(self.evaluate(base, scope) for base in node.bases))]
+        bases = union(self.evaluate(base, scope) for base in node.bases)
+        members.inherited = [*only(Scope, bases), *only(Unparsed, bases)]
         for child in (*node.decorator_list, *node.keywords):
             self.evaluate(child, scope)
         for statement in node.body:
@@ -231,8 +252,18 @@ class Tracer(Expressions):
                 self._either(scope, (node.body, ()))
             self.block(node.orelse, scope)
             return
+        for branch, otherwise in (node.body, if_false), (node.orelse, if_true):
+            if any(map(source.gives_up, branch[-1:])):
+                self._insist(otherwise, node, scope)
         self._either(scope, (node.body, if_true), (node.orelse, if_false))
         self.conditions += (if_false if _leaves(node.body) else ()) + (if_true if _leaves(node.orelse) else ())
+
+    def _insist(self, conditions: Conditions, node: ast.stmt, scope: Scope) -> None:
+        """Code that asks for a name and gives up without it has no fallback."""
+        for choices in (choices for condition in conditions if condition.present for choices in condition.wanted):
+            self.note(
+                frozenset(replace(name, reached=len(name.parts) - 1) for name in choices), node, scope, ImportError
+            )
 
     def _try(self, node: ast.Try, scope: Scope) -> None:
         before, outer = dict(scope.names), self._tried_from
@@ -251,7 +282,9 @@ class Tracer(Expressions):
             scope.names = half_done | ({handler.name: NOTHING} if handler.name else {})
             with self.assuming(failed):
                 self.block(handler.body, scope)
-            ends.append(scope.names)
+            # What only stands in for an operator is no rival: where the operator is there, the code must work with it.
+            ours = {name for name, values in ends[0].items() if _operators_in(values)}
+            ends.append(scope.names | {name: _operators_in(scope.names.get(name, NOTHING)) for name in ours})
         scope.names = _joined(ends)
         self.block(node.finalbody, scope)
         if _leaves(node.orelse or node.body):
@@ -278,7 +311,7 @@ class Tracer(Expressions):
             self.uses[start:] = [replace(use, survives=survives) for use in self.uses[start:]]
         self.block(node.orelse, scope)
 
-    def _either(self, scope: Scope, *branches: tuple[list[ast.stmt], tuple[Condition, ...]]) -> None:
+    def _either(self, scope: Scope, *branches: tuple[list[ast.stmt], Conditions]) -> None:
         before, ends = scope.names, []
         for body, conditions in branches:
             scope.names = dict(before)
@@ -287,6 +320,10 @@ class Tracer(Expressions):
             if not (body and isinstance(body[-1], ast.Return | ast.Raise)):
                 ends.append(scope.names)
         scope.names = _joined(ends or [before])
+
+
+def _operators_in(values: Values) -> Values:
+    return frozenset(name for name in only(Name, values) if is_operator_name(name.path))
 
 
 def _joined(ends: Sequence[dict[str, Values]]) -> dict[str, Values]:

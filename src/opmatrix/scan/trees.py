@@ -15,6 +15,7 @@ from opmatrix.errors import UsageError, headline
 from opmatrix.loader.catalog import LIBRARIES, OPERATORS, RELEASES
 from opmatrix.scan.offers import Answer, Members, Offer, best
 from opmatrix.scan.uses import split_root
+from opmatrix.scan.values import only
 
 # Real wheels have gigabytes of native code, which is never read.
 MOST_FILES = 200_000
@@ -22,6 +23,7 @@ LARGEST_SOURCE = 8 * 2**20
 _MODULE_FILE = re.compile(r"(\w+)\.(py|pyi|pyc|(?:[\w-]+\.)?(?:so|pyd))")
 _PACKAGES = {release.package for release in RELEASES.values()}
 _DEEPEST_PACKAGE = 4
+_NEVER = ("False", "__name__ == '__main__'")
 
 Entry = Path | zipfile.Path
 
@@ -142,9 +144,11 @@ class Tree(Offer):
             return None
 
     def _read(self, tree: ast.Module, read: _Read, path: str, package: str) -> None:
-        for node in _at_import(tree.body):
+        nodes = list(_at_import(tree.body))
+        tried = {statement for node in only(ast.Try, nodes) if node.handlers for statement in node.body}
+        for node in nodes:
             if isinstance(node, ast.Import | ast.ImportFrom):
-                self._import(node, read, package)
+                self._import(node, read, package, is_optional=node in tried)
             elif isinstance(node, ast.ClassDef):
                 self._members[f"{path}.{node.name}"] = _class_members(node, path, self._members)
             elif isinstance(node, ast.FunctionDef) and node.name == "__getattr__":
@@ -187,7 +191,7 @@ class Tree(Offer):
                     read.unsure.update(_last_parts(tree))
                     read.others = True
 
-    def _import(self, node: ast.Import | ast.ImportFrom, read: _Read, package: str) -> None:
+    def _import(self, node: ast.Import | ast.ImportFrom, read: _Read, package: str, is_optional: bool) -> None:
         for alias in node.names:
             if isinstance(node, ast.Import):
                 name = alias.asname or alias.name.partition(".")[0]
@@ -202,6 +206,8 @@ class Tree(Offer):
             )
             if alias.name == "*":
                 read.others |= not self._star(module, read)
+            elif is_optional and not node.level and not self._entries(module):
+                read.unsure.add(alias.asname or alias.name)
             else:
                 read.imports.setdefault(alias.asname or alias.name, []).append(
                     (f"{module}.{alias.name}", node.level > 0)
@@ -266,8 +272,10 @@ def _at_import(nodes: list[ast.stmt]) -> Iterator[ast.AST]:
     waiting: list[ast.AST] = list(reversed(nodes))
     while waiting:
         yield (node := waiting.pop())
-        if isinstance(node, ast.If) and source.is_for_type_checkers(node):
+        if isinstance(node, ast.If) and (source.is_for_type_checkers(node) or ast.unparse(node.test) in _NEVER):
             waiting += reversed(node.orelse)
+        elif isinstance(node, ast.AnnAssign) and not node.value:
+            continue
         elif not isinstance(node, (*source.SCOPES, ast.Lambda, ast.comprehension)):
             waiting += reversed(list(ast.iter_child_nodes(node)))
 
@@ -281,6 +289,8 @@ def _bound_by(node: ast.AST) -> list[str]:
 def _class_members(node: ast.ClassDef, module: str, known: dict[str, Members | None]) -> Members:
     stores = (each for each in ast.walk(node) if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store))
     values = {name for each in _at_import(node.body) for name in _bound_by(each)} | {each.attr for each in stores}
+    # The fields of a dataclass.
+    values.update(ast.unparse(each.target) for each in only(ast.AnnAssign, node.body))
     bases = [known.get(f"{module}.{name}") for name in map(ast.unparse, node.bases) if name != "object"]
     others = "__getattr__" in values or not all(base and not base.others for base in bases)
     return Members(values=values.union(*(base.values for base in bases if base)), others=others)

@@ -61,6 +61,8 @@ class Use:
     survives: tuple[bool, bool] = (False, False)
     # What must hold for this line to run.
     conditions: tuple[Condition, ...] = ()
+    # Whether the expression may also stand for something else, such as the project's own copy of a library.
+    has_rival: bool = False
 
     @property
     def label(self) -> str:

@@ -56,7 +56,14 @@ class Items:
     each: tuple[Values, ...]
 
 
-Value = Name | str | Scope | Function | Items
+@dataclass(frozen=True)
+class Unparsed:
+    """Something in a file of the project that has not seemed to matter so far."""
+
+    file: Path
+
+
+Value = Name | str | Scope | Function | Items | Unparsed
 Values = frozenset[Value]
 NOTHING: Values = frozenset()
 

@@ -70,7 +70,7 @@ def test_it_updates_its_own_files_and_keeps_the_users(copy):
         ("app/__init__.py", "app", "Give a new folder, such as app/_loader"),
         ("app/taken", "app/taken", "Cannot write to"),
         ("app/__init__.py", "app/my-loader", "could not import"),
-        ("app/__init__.py", "opmatrix", "could not import"),
+        ("app/__init__.py", "json", "would hide another module"),
     ],
 )
 def test_nothing_of_the_users_is_written_over(copy, capsys, file, folder, message):

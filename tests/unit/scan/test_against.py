@@ -42,6 +42,13 @@ NEXT = {
             from .lost import get_num_sms
         except ImportError:
             pass
+        try:
+            from another_package import get_tc_util
+        except ImportError:
+            pass
+        set_tc_util: int
+        if __name__ == "__main__":
+            bf16_gemm_nt = 1
         set_num_sms = 1
         del set_num_sms
     """,
@@ -78,6 +85,9 @@ NEXT = {
         ("deep_gemm.utils.ceil_div", "there", None),
         ("deep_gemm.einsum", "missing", None),
         ("deep_gemm.set_num_sms", "missing", None),
+        ("deep_gemm.get_tc_util", "cannot tell", None),
+        ("deep_gemm.set_tc_util", "missing", None),
+        ("deep_gemm.bf16_gemm_nt", "missing", None),
         ("deep_gemm.testing.calc_diff", "cannot tell", None),
         ("deep_gemm.legacy.anything", "cannot tell", None),
         ("deep_gemm.mega.SymmBuffer", "cannot tell", None),
@@ -172,6 +182,10 @@ FALLBACKS = {
     "a loop with one that is there": (LOOP.format("deep_ep", "raise ImportError"), 0),
     "a loop that goes without": (LOOP.format("flash_mask", "return None"), 0),
     "a loop that gives up": (LOOP.format("flash_mask", "raise ImportError"), 1),
+    "kept in a flag": ("import paddlefleet_ops as p\nOK = hasattr(p, 'flash_mask') and X\nif OK: p.flash_mask", 0),
+    "dir": ("import paddlefleet_ops as p\nif 'flash_mask' in dir(p): p.flash_mask", 0),
+    "asserts": ("import paddlefleet_ops as p\nassert hasattr(p, 'flash_mask')", 1),
+    "None, and gives up": ("import paddlefleet_ops as p\nk = getattr(p, 'flash_mask', None)\nif k is None: raise X", 1),
     "none": (LOST, 1),
     "upstream's flag": (f"import paddlefleet_ops as p\nif p.is_flash_mask_available():\n    {LOST}", 1),
     "raises again": (TRY.format(LOST, "ImportError", "raise RuntimeError"), 1),
@@ -180,7 +194,7 @@ FALLBACKS = {
     "both are lost": (TRY.format("from paddlefleet.ops import flash_mask", "ImportError", LOST), 1),
     "only the import": (TRY.format(KEPT, "Exception", "pass") + "def f(): deep_gemm.fp8_gemm_nt()", 1),
     "a body that runs later": (TRY.format(f"def f(): {LOST}", "ImportError", "pass"), 1),
-    "asks and gives up": ("import paddlefleet_ops as p\nif not hasattr(p, 'flash_mask'): raise X\np.flash_mask", 1),
+    "asks and gives up": ("import paddlefleet_ops as p\nif not hasattr(p, 'flash_mask'): raise X", 1),
 }
 
 

@@ -172,7 +172,7 @@ def test_on_github_a_finding_is_put_on_its_line(scan, monkeypatch):
     [
         (["nowhere"], "There is no file or folder"),
         (["a.whl"], "--against"),
-        (["a.py", "--json", "a.py"], "written over"),
+        ([".", "--json", "a.py"], "written over"),
     ],
 )
 def test_a_wrong_call_says_what_to_do(write, capsys, words, message):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from opmatrix.cli import main
+
 DEAD = "paddlefleet_ops.deep_gemm.gone"
 FOUND = {
     "chain": "import paddlefleet_ops\npaddlefleet_ops.deep_gemm.gone()  # here",
@@ -31,6 +33,71 @@ FOUND = {
     "a loop": "from paddlefleet_ops import deep_gemm as g\nfor n in 'align', 'gone':\n    getattr(g, n)  # here",
     "unpacked": "import paddlefleet_ops as p\na, b = p.deep_ep, p.deep_gemm\na.Buffer\nb.gone  # here",
     "dict": "import paddlefleet_ops as p\nd={1:p.deep_ep}\nd['b']=p.deep_gemm\nd[1].Buffer\nd.get('b').gone  # here",
+    "a default in the environment": """
+        import os, importlib as i
+        i.import_module(os.environ.get('X', 'paddlefleet_ops')).deep_gemm.gone  # here
+    """,
+    "a table": """
+        import importlib as i
+        for _, v in {'a': 'paddlefleet_ops'}.items():
+          i.import_module(v).deep_gemm.gone  # here
+    """,
+    "two lists": """
+        import importlib as i
+        for v in ['paddlefleet_ops'] + more:
+          i.import_module(v).deep_gemm.gone  # here
+    """,
+    "a lazy module": """
+        from utils import LazyLoader
+        LazyLoader('g', globals(), 'paddlefleet_ops.deep_gemm').gone  # here
+    """,
+    "cast": "from paddlefleet_ops import deep_gemm\nimport typing\ntyping.cast(object, deep_gemm).gone  # here",
+    "namespace": "import paddlefleet_ops as p, types\ntypes.SimpleNamespace(g=p.deep_gemm).g.gone  # here",
+    "globals()": "import paddlefleet_ops as p\nglobals()['g'] = p.deep_gemm\ndef f(): g.gone  # here",
+    "a field": "import paddlefleet_ops as p\nclass K:\n    a: int\n    g: object\nK(1, p.deep_gemm).g.gone  # here",
+    "an unrelated name in the handler": """
+        from paddlefleet_ops import deep_gemm
+        try:
+            deep_gemm.gone()  # here
+        except Exception:
+            print(deep_gemm.get_num_sms())
+    """,
+    "a stand-in of another package": """
+        try:
+            from paddlefleet_ops import deep_gemm
+        except ImportError:
+            from paddle.incubate.fp8 import deep_gemm
+        deep_gemm.gone()  # here
+    """,
+    "given to a base class": """
+        import paddlefleet_ops
+        class Base:
+            def __init__(self, library):
+                self.library = library
+            def forward(self):
+                return self.library.gone()  # here
+        class Layer(Base):
+            def __init__(self):
+                super().__init__(paddlefleet_ops.deep_gemm)
+    """,
+    "partial": "import paddlefleet_ops as p, functools\ndef f(g): g.gone  # here\nfunctools.partial(f, p.deep_gemm)",
+    "a cache": """
+        import importlib
+        _cache = {}
+        def get(name):
+            if name not in _cache:
+                _cache[name] = importlib.import_module("paddlefleet_ops." + name)
+            return _cache[name]
+        def use():
+            get("deep_gemm").gone  # here
+    """,
+    "called before it is loaded": """
+        gemm = None
+        def use():
+            gemm and gemm.gone  # here
+        use()
+        from paddlefleet_ops import deep_gemm as gemm
+    """,
     "walrus": "import paddlefleet_ops as p\nif (g := p.deep_gemm) and g.gone:  # here\n    pass",
     "lambda": "from paddlefleet_ops import deep_gemm\nrun = lambda: deep_gemm.gone()  # here",
     "loader function": """
@@ -125,7 +192,11 @@ NOT_FOUND = {
     "FastDeploy's own copy": "from fastdeploy.ops.gpu import deep_gemm\ndeep_gemm.gone",
     "a name from another star": "from paddlefleet_ops.deep_ep import *\nfrom math import *\nsqrt(2)",
     "a newer name first": "(getattr(deep_gemm, 'fp8_gemm_nt', None) or deep_gemm.gone)()",
-    "an older name first": "run = deep_gemm.gone if hasattr(deep_gemm, 'gone') else deep_gemm.fp8_gemm_nt",
+    "an older name first": "run = deep_gemm.gemm_nt if hasattr(deep_gemm, 'gemm_nt') else deep_gemm.fp8_gemm_nt",
+    "setattr": "setattr(deep_gemm, 'gone', 1)\ndeep_gemm.gone",
+    "a capture": "match 1:\n    case [deep_gemm] if deep_gemm.gone:\n        pass",
+    "another item": "def load(): return deep_gemm, 'fleet'\nload()[1].upper()",
+    "a default that is there": "getattr(deep_gemm, 'gemm_fp8_fp8_bf16_nt', deep_gemm.fp8_gemm_nt)",
     "recursion": "def a(x):\n    return b(deep_gemm)\ndef b(x):\n    return a(x.fp8_gemm_nt and x)",
 }
 
@@ -145,6 +216,7 @@ def test_correct_code_passes(scan, text):
         "from . import kernels\ndef f(): kernels.get().gone()",
         "def f():\n    from .kernels.load import get; get().gone()",
         "from .kernels.load import *\ngemm.gone()",
+        "import app\napp.kernels.load.gemm.gone()",
     ],
 )
 def test_an_operator_is_followed_into_files_that_never_spell_it(scan, user):
@@ -161,6 +233,47 @@ def test_an_operator_is_followed_into_files_that_never_spell_it(scan, user):
     assert [(each["file"], each["line"], each["name"]) for each in result.findings] == [
         ("project/src/app/user.py", 2, DEAD)
     ]
+
+
+@pytest.mark.parametrize(
+    ("caller", "callee"),
+    [
+        ("k.run(deep_gemm)", "def run(m):\n    m.gone()"),
+        ("k.L(deep_gemm)", "class L:\n    def f(self): self.m.gone()\n    def __init__(self, m): self.m = m"),
+        ("class S(k.L):\n    def __init__(self): self.m = deep_gemm", "class L:\n    def f(self): self.m.gone()"),
+    ],
+)
+def test_an_operator_is_followed_into_a_file_that_is_handed_one(scan, caller, callee):
+    result = scan({"m.py": f"import k\nfrom paddlefleet_ops import deep_gemm\n{caller}", "k.py": callee})
+    assert [(each["file"], each["line"], each["name"]) for each in result.findings] == [("project/k.py", 2, DEAD)]
+
+
+def test_one_file_is_scanned_with_what_its_package_passes_on(write, capsys):
+    loader, user = "from paddlefleet_ops import deep_gemm as g\ng.lost", "from app.load import g\ng.gone"
+    write({"app/__init__.py": "", "app/load.py": loader, "app/layers/__init__.py": "", "app/layers/use.py": user})
+    assert main(["scan", "app/layers/use.py"]) == 1
+    output = capsys.readouterr().out
+    assert ("app/layers/use.py:2: no-such-name" in output, "lost" in output) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "other", ["deep_gemm.gone = 1", "deep_gemm.gone if hasattr(deep_gemm, 'gone') else deep_gemm.gon"]
+)
+def test_what_another_file_does_excuses_nothing(scan, other):
+    start = "from paddlefleet_ops import deep_gemm\n"
+    result = scan({"a.py": start + other, "layers/deep_gemm/__init__.py": f"{start}getattr(deep_gemm, 'gone', None)"})
+    assert "layers/deep_gemm/__init__.py:2: no-such-name" in result.text
+
+
+def test_a_name_that_may_be_the_projects_own_copys_is_a_warning(scan):
+    result = scan("""
+        if BLACKWELL:
+            from paddlefleet_ops import deep_gemm
+        else:
+            from fastdeploy.ops.gpu import deep_gemm
+        deep_gemm.fp8_gemm_nt() if BLACKWELL else deep_gemm.gemm_fp8_fp8_bf16_nt()
+    """)
+    assert (result.status, [finding["is_fatal"] for finding in result.findings]) == (0, [False])
 
 
 def test_a_module_of_the_project_is_not_the_library_of_its_name(scan):
