@@ -175,6 +175,7 @@ class Scopes(ABC):
             self.store(scope.outer[name], name, values)
         else:
             scope.names[name] = values
+            self.changes += scope.is_module and self.carries(values)
 
     def set_member(self, owners: Values, name: str, values: Values, scope: Scope) -> None:
         self._added.update((scope.file, f"{owner.path}.{name}") for owner in only(Name, owners))

@@ -95,7 +95,7 @@ class Tracer(Expressions):
         module = function.closure
         if not module.is_module or only(Name, module.inherited) or not function.words.isdisjoint(FIRST_WORDS):
             return True
-        state = (module, self.changes, len(module.names))
+        state = (module, self.changes, len(module.inherited))
         if state not in self._leading:
             self._leading[state] = self.leading_names(module, set(), deep=True)
         spelled = (names for stem, names in self._carriers.items() if stem in function.words or stem in module.names)
