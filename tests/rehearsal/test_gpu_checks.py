@@ -61,8 +61,10 @@ def short_and_whole(*deep_ep):
 def test_blackwell_runs_the_fork_and_the_built_ins_with_deep_ep_on_one_worker(tmp_path, cases):
     results, printed = rehearse(tmp_path, "sm100", "-n", "2", *cases, measured=True)
     assert not_run(results, "deep_gemm", "new") == set()
-    assert len(not_run(results, "flashmask_attention", "new")) == 10
-    assert len(not_run(results, "flashmask_attention", "paddle")) == 14
+    for provider, lacking in (("new", 11), ("paddle", 15)):
+        left_out = not_run(results, "flashmask_attention", provider)
+        assert len(left_out) == lacking
+        assert "refusals/unsupported-head-dim" in left_out, "only a provider that never falls back refuses it"
     for provider, lacking in (("new", 1), ("paddle", 8)):
         assert sum(check.startswith("2-ranks/") for check in not_run(results, "deep_ep", provider)) == lacking
     assert len(set(re.findall(r"\[(gw\d)\].* PASSED .*\[deep_ep\[", printed))) == 1
