@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from opmatrix.matrix.distributions import CHECKOUT
+from opmatrix.matrix.install.environments import Environment, create
 
 RELEASE = """
         Release(
@@ -65,7 +67,8 @@ seen["probe of the operator"] = said(cli.main, "probe hybrid.py --host sm100 --f
 seen["scan"] = said(cli.main, "scan gemm.py --supports kernels")
 seen["cells"] = said(cli.main, "cells")
 (wheel,) = build_wheels(["paddle-kernels-kernels"], Path("wheels"))
-seen["gpu"] = said(gpu.main, f"--rehearse sm100 --dry-run --cell new --wheel {wheel}")
+seen["gpu"] = said(gpu.main, f"--rehearse sm100 --cell new --wheel {wheel} --json gpu.json")
+seen["qualified"] = {each["name"]: each["status"] for each in json.loads(Path("gpu.json").read_text())["results"]}
 sys.path.insert(0, str(stage(scenario.distributions)))
 results = examine(60, [], "sm100", process.fork).results
 seen["doctor"] = {each.name: [each.status, each.backend] for each in results}
@@ -85,7 +88,7 @@ def add_library(fakes, like, name):
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     copy = tmp_path_factory.mktemp("copy")
-    for folder in ("src", "fakes"):
+    for folder in ("src", "fakes", "tests"):
         shutil.copytree(CHECKOUT / folder, copy / folder)
     shutil.copy(CHECKOUT / "pyproject.toml", copy)
     catalog = copy / "src/opmatrix/loader/catalog.py"
@@ -98,8 +101,12 @@ def seen(tmp_path_factory):
     shutil.copytree(fakes / "paddlefleet-ops/paddlefleet_ops", fakes / "paddle-kernels-kernels/paddle_kernels")
     add_library(fakes, "deep_gemm", "fleet_gemm")
     add_library(fakes, "deep_ep", "hybrid_ep")
-    variables = {**os.environ, "PYTHONPATH": str(copy / "src")}
-    done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=copy, env=variables, capture_output=True, text=True)
+    # A cell drops PYTHONPATH, so the copy needs an environment of its own.
+    environment = create(copy / ".venv")
+    (environment.site_packages / "copy.pth").write_text(str(copy / "src"))
+    environment.share(Environment(Path(sys.prefix)))
+    variables = {**os.environ, "UV_CACHE_DIR": str(copy / ".cache"), "UV_OFFLINE": "1"}
+    done = subprocess.run([environment.python, "-c", SCRIPT], cwd=copy, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads((copy / "seen.json").read_text())
 
@@ -116,8 +123,13 @@ def test_all_the_tools_follow(seen):
         ("probe of the operator", 1, "Try paddle_kernels too"),
         ("scan", 1, "likely: paddle_kernels.fleet_gemm"),
         ("cells", 0, "paddle-kernels"),
-        ("gpu", 0, "paddle_kernels-1.0+opmatrix.fake"),
+        ("gpu", 0, "paddle-kernels 1.0+opmatrix.fake"),
     ):
         assert seen[command][0] == status, seen[command][1]
         assert words in seen[command][1]
     assert "No winner is stated for the fake paddle-kernels-kernels" in seen["expected"]
+    assert seen["qualified"]["new/doctor/hybrid_ep/new"] == "passed"
+    assert any(
+        name.startswith("new/checks/deep_gemm[new]/") and status == "passed"
+        for name, status in seen["qualified"].items()
+    )
