@@ -44,6 +44,7 @@ from opmatrix.doctor.examination import examine
 from opmatrix.matrix.expected import NotStated
 from opmatrix.matrix.inject.staging import stage
 from opmatrix.matrix.install.environments import build_wheels
+from opmatrix.report.files import read_json
 from opmatrix.testing import inject, provider_of
 
 def said(main, words):
@@ -68,7 +69,7 @@ seen["scan"] = said(cli.main, "scan gemm.py --supports kernels")
 seen["cells"] = said(cli.main, "cells")
 (wheel,) = build_wheels(["paddle-kernels-kernels"], Path("wheels"))
 seen["gpu"] = said(gpu.main, f"--rehearse sm100 --cell new --wheel {wheel} --json gpu.json")
-seen["qualified"] = {each["name"]: each["status"] for each in json.loads(Path("gpu.json").read_text())["results"]}
+seen["qualified"] = {each.name: each.status for each in read_json(Path("gpu.json")).results}
 sys.path.insert(0, str(stage(scenario.distributions)))
 results = examine(60, [], "sm100", process.fork).results
 seen["doctor"] = {each.name: [each.status, each.backend] for each in results}
