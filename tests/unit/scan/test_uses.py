@@ -235,6 +235,15 @@ def test_an_operator_is_followed_into_files_that_never_spell_it(scan, user):
     ]
 
 
+def test_a_star_import_counts_for_a_function_that_ran_before_it(scan):
+    files = {
+        "app/__init__.py": "",
+        "app/load.py": "from paddlefleet_ops import deep_gemm as gemm",
+        "app/user.py": "def use(ready):\n    ready and gemm.gone\nuse(False)\nfrom .load import *",
+    }
+    assert scan(files).fatal == [(2, DEAD)]
+
+
 @pytest.mark.parametrize(
     ("caller", "callee"),
     [
