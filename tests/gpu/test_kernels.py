@@ -9,5 +9,7 @@ def test_check(job, perform):
     result = perform(job)
     if result.status == "not run":
         pytest.skip(result.summary)
+    if result.outcome == "expected failure":
+        pytest.xfail(result.summary)
     if result.status == "failed":
         pytest.fail(plain(result.detail), pytrace=False)

@@ -25,7 +25,7 @@ def catch(suite: Suite, bug: Bug) -> Result:
     """The failure that exposes the bug. Asserts that it is a wrong answer, and that the bug is its cause."""
     with planted(suite.operator, bug) as subject, Session(suite, subject, SETTINGS) as session:
         outcomes = ((check, session.run(check)) for check in _quick_profile(suite, bug.first))
-        check, result = next((pair for pair in outcomes if pair[1].status == "failed"), (None, None))
+        check, result = next((pair for pair in outcomes if pair[1].outcome == "failed"), (None, None))
     assert check and result, f"{bug.name} passed every check of the quick profile on {bug.host}"
     assert result.data["kind"] == "mismatch", f"{bug.name} is not caught: this is no wrong answer.\n{result.detail}"
     control = _without_the_bug(suite, check, bug.host, bug.provider)

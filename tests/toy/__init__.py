@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from opmatrix.checks.defects import Defect
 from opmatrix.checks.model import Suite, fixed, generated
 
 
@@ -46,6 +47,9 @@ SUITE = Suite(
         generated("generated", doubles, Shape, shapes, quick=15, full=30),
     ],
 )
+DEFECT = Defect("two rows are doubled wrongly", "https://example.org/2", ("mismatch", "crash"), "^y: |SIGSEGV")
+if os.environ.get("TOY_DEFECT"):
+    SUITE = replace(SUITE, checks=[replace(c, defect=DEFECT) if c.id == "rows/2" else c for c in SUITE.checks])
 _SECOND = SimpleNamespace(SUITE=replace(SUITE, operator="deep_ep", frameworks=("paddle",)))
 
 

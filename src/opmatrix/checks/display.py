@@ -10,10 +10,11 @@ from rich.live import Live
 from rich.text import Text
 
 from opmatrix.report import terminal
-from opmatrix.report.model import Record, Result
+from opmatrix.report.model import Record, Result, tally
 from opmatrix.report.terminal import result_line
 from opmatrix.text import counted, one_line
 
+EXPECTED = "Expected failures, from known upstream defects (--strict makes them fatal)"
 _MOST_NAMES = 4
 _MOST_EXPLAINED = 5
 
@@ -54,7 +55,7 @@ def print_summary(out: Console, record: Record) -> None:
     if [result.labels for result in record.results] == [{"role": "obstacle"}]:
         _print_obstacle(out, record)
         return
-    failures = [result for result in record.results if result.status == "failed"]
+    failures = [result for result in record.results if result.outcome == "failed"]
     for result in failures[:_MOST_EXPLAINED]:
         terminal.print_detail(out, result)
     if len(failures) > _MOST_EXPLAINED:
@@ -62,6 +63,9 @@ def print_summary(out: Console, record: Record) -> None:
         out.print(f"\n{rest}: --case NAME explains one, and --markdown FILE or --json FILE all.")
     if lines := list(not_run_lines(record.results)):
         out.print("\nNot run:", style=terminal.STYLES["not run"])
+        out.print("\n".join(f"  {line}" for line in lines))
+    if lines := list(expected_lines(record.results)):
+        out.print(f"\n{EXPECTED}:", style=terminal.STYLES["expected failure"])
         out.print("\n".join(f"  {line}" for line in lines))
     out.print("\n" + "\n".join(tally_lines(record.results)))
     terminal.print_verdict(out, record)
@@ -90,6 +94,13 @@ def not_run_lines(results: Iterable[Result]) -> Iterator[str]:
         yield f"  {one_line(reason)}"
 
 
+def expected_lines(results: Iterable[Result]) -> Iterator[str]:
+    for result in results:
+        if result.outcome == "expected failure":
+            yield one_line(result.name)
+            yield from (f"  {one_line(result.data['defect'][key])}" for key in ("what", "link"))
+
+
 def tally_lines(results: Iterable[Result]) -> Iterator[str]:
     """One line for each operator: its counts, and the margin that came closest to its bound."""
     groups: dict[str, list[Result]] = defaultdict(list)
@@ -98,10 +109,7 @@ def tally_lines(results: Iterable[Result]) -> Iterator[str]:
             groups[f"{result.operator}[{result.provider}]" if result.provider else result.operator].append(result)
     width = max(map(len, groups), default=0)
     for name, group in groups.items():
-        statuses = [result.status for result in group]
-        words = [
-            f"{statuses.count(status)} {status}" for status in ("passed", "failed", "not run") if status in statuses
-        ]
+        words = [tally(Record("", group), zeros=False)]
         if partial := sum("not_run" in result.data for result in group):
             words.append(f"{partial} run only in part")
         if bounded := [result for result in group if result.status == "passed" and "margin" in result.data]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,17 +12,21 @@ from opmatrix.checks import provenance, session
 from opmatrix.checks.display import Progress
 from opmatrix.checks.model import Check
 from opmatrix.checks.target import Settings, Target
-from opmatrix.checks.worker import Worker, count_gpus, obstacles
+from opmatrix.checks.worker import OutOfTime, Worker, count_gpus, obstacles
 from opmatrix.report.model import Record, Result
 from opmatrix.text import one_line
 
-# Each crash costs a fresh start, and a few say as much as a hundred.
+# Each crash or hang costs a fresh start, and a few say as much as a hundred.
 MOST_CRASHES = 3
+_PLURALS = {"crash": "crashes", "hang": "hangs"}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The targets differ in their operator and provider only. With `by_provider`, the results' names hold both."""
+    """The targets differ in their operator and provider only. With `by_provider`, the results' names hold both.
+
+    `check_timeout` is for each case, and `target_timeout` for all the checks of a target together.
+    """
 
     command: str
     checks: Mapping[Target, Sequence[Check]]
@@ -55,7 +59,8 @@ class Driver:
         self._env = env
         self._target: Target | None = None
         self._worker: Worker | None = None
-        self._deadline, self._crashes, self._given_up = math.inf, 0, ""
+        self._deadline, self._incomplete = math.inf, ""
+        self._deaths: list[str] = []
 
     def __enter__(self) -> Driver:
         return self
@@ -74,26 +79,30 @@ class Driver:
 
     def run(self, target: Target, check: Check) -> Result:
         worker = self._worker_for(target)
-        if self._given_up:
-            return self._named(session.not_run(worker.target, check.id, self._given_up), target)
-        result = worker.run(check, min(self.plan.check_timeout, max(0.0, self._deadline - time.monotonic())))
+        if len(self._deaths) >= MOST_CRASHES:
+            deaths = " and ".join(_PLURALS[kind] for kind in sorted(set(self._deaths)))
+            result = session.not_run(worker.target, check.id, f"given up after {MOST_CRASHES} {deaths}")
+        else:
+            try:
+                result = self._run_in_time(worker, check)
+            except OutOfTime as where:
+                self._incomplete = f"the operator's deadline of {self.plan.target_timeout:g} s had passed"
+                result = session.not_run(worker.target, check.id, f"{self._incomplete}{where}")
         if worker.facts:
             self.subjects[self.plan.name(target)] = worker.facts
-        self._crashes += result.data.get("kind") == "crash"
-        if self._crashes == MOST_CRASHES:
-            self._given_up = f"given up after {MOST_CRASHES} crashes"
-        elif result.status == "failed" and time.monotonic() >= self._deadline:
-            self._given_up = f"the operator's deadline of {self.plan.target_timeout:g} s had passed"
         return self._named(result, target)
 
-    def run_all(self, progress: Progress) -> Record:
+    def run_all(self, progress: Progress, save: Callable[[Record], object] = lambda record: None) -> Record:
+        """`save` gets the record at the start, and again after each result."""
+        results: list[Result] = []
+        save(self.record(results))
         progress.waiting_for("the host")
         if isinstance(unfit := self.count_gpus(), Result):
             return self.record([unfit])
-        results = []
         for target in self.plan.checks:
             for result in self._run_target(target, progress):
                 results.append(result)
+                save(self.record(results))
                 progress.finished(result)
         return self.record([*results, *self.unmet(results)])
 
@@ -108,13 +117,25 @@ class Driver:
                 yield Result(name, "failed", backend, summary, data=data, operator=operator, role="finding")
 
     def record(self, results: list[Result]) -> Record:
-        return Record(
-            self.plan.command, results, provenance.context(self.plan.first, self.plan.settings, self.subjects)
-        )
+        context = provenance.context(self.plan.first, self.plan.settings, self.subjects)
+        if self._incomplete:
+            context["incomplete"] = self._incomplete
+        return Record(self.plan.command, results, context)
 
     def close(self, *, at_once: bool = False) -> None:
         if self._worker:
             self._worker.close(at_once=at_once)
+
+    def _run_in_time(self, worker: Worker, check: Check) -> Result:
+        if time.monotonic() >= self._deadline:
+            raise OutOfTime
+        result = worker.run(check, self.plan.timeout, self._deadline)
+        if check.defect and result.status != "not run":
+            # Even where it passed, a stray write may have damaged what later checks use.
+            worker.close()
+        elif result.data.get("kind") in _PLURALS:
+            self._deaths.append(result.data["kind"])
+        return result
 
     def _run_target(self, target: Target, progress: Progress) -> Iterator[Result]:
         """One result for each check, or a single one for the target if it does not load."""
@@ -132,7 +153,7 @@ class Driver:
         if self._worker is None or self._target != target:
             self.close()
             self._target, self._worker = target, Worker(target, self.plan.settings, self._env)
-            self._deadline, self._crashes, self._given_up = time.monotonic() + self.plan.target_timeout, 0, ""
+            self._deadline, self._deaths = time.monotonic() + self.plan.target_timeout, []
         return self._worker
 
     def _named(self, result: Result, target: Target) -> Result:

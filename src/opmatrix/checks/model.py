@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from opmatrix.checks.defects import Defect
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Profile, Settings
 from opmatrix.checks.trial import Trial
@@ -36,6 +37,7 @@ class Check:
 
     `id` reads "group/name" and never changes: records are compared by it. A "full" check is left out of the quick
     profile. `fakes_only` says why the check would trap or hang a device; it is listed as not run on other backends.
+    `defect` is the known upstream fault that this check, and no other, is there to meet.
     """
 
     id: str
@@ -44,6 +46,7 @@ class Check:
     generator: Generator | None = None
     profile: Profile = "quick"
     fakes_only: str = ""
+    defect: Defect | None = None
 
     def __post_init__(self) -> None:
         if not _ID.fullmatch(self.id):
@@ -51,10 +54,16 @@ class Check:
 
 
 def fixed(
-    id: str, body: Callable[[Trial, Case], object], case: Case, *, profile: Profile = "quick", fakes_only: str = ""
+    id: str,
+    body: Callable[[Trial, Case], object],
+    case: Case,
+    *,
+    profile: Profile = "quick",
+    fakes_only: str = "",
+    defect: Defect | None = None,
 ) -> Check:
     """A check that runs `body(trial, case)` once. `case` is any value, or None; a failure prints its repr."""
-    return Check(id, body, case, profile=profile, fakes_only=fakes_only)
+    return Check(id, body, case, profile=profile, fakes_only=fakes_only, defect=defect)
 
 
 def generated(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import platform
@@ -24,6 +25,8 @@ _DISTRIBUTIONS = (
     *LIBRARIES,
     *("numpy", "ml_dtypes", "hypothesis"),
 )
+# The record is written after every result, and the survey starts programs.
+_survey = functools.cache(machine.survey)
 
 
 def describe(subject: Subject) -> dict[str, Any]:
@@ -37,6 +40,7 @@ def describe(subject: Subject) -> dict[str, Any]:
     return {
         "subject": {"provider": subject.provider, **_files(subject)},
         "gpus": [f"{name} (capability {major}.{minor})" for name, (major, minor) in gpus],
+        "capability": subject.capability,
         "versions": versions,
     }
 
@@ -57,7 +61,7 @@ def context(target: Target, settings: Settings, described: Mapping[str, dict[str
     hardware = {"gpus": gpus, "system": platform.platform()}
     if not target.on_cpu:
         # Kernels are compiled at run time, so the driver and nvcc are part of what was checked.
-        tools = machine.survey().as_context()
+        tools = _survey().as_context()
         hardware.update(driver=tools["driver"], nvcc=tools["nvcc"])
     versions = {"opmatrix": __version__, "python": platform.python_version()}
     for facts in described.values():
@@ -69,6 +73,7 @@ def context(target: Target, settings: Settings, described: Mapping[str, dict[str
         "framework": target.framework,
         "profile": settings.profile,
         "seed": settings.seed,
+        **({"strict": True} if settings.strict else {}),
         "hardware": {**hardware, **({"simulated": target.host} if target.backend == "fake" else {})},
         "versions": versions,
         "subjects": {name: facts["subject"] for name, facts in described.items()},

@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from opmatrix.checks.display import not_run_lines, tally_lines
+from opmatrix.checks.display import EXPECTED, expected_lines, not_run_lines, tally_lines
 from opmatrix.checks.driver import Driver, Plan
 from opmatrix.checks.model import Check
 from opmatrix.checks.subject import simulated
@@ -24,7 +24,7 @@ from opmatrix.checks.target import Settings, Target
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import PROVIDERS
 from opmatrix.matrix.cells import HOSTS
-from opmatrix.report.files import write_json
+from opmatrix.report.files import is_stream, write_json
 from opmatrix.report.model import Record, Result, verdict_line
 from opmatrix.text import one_line
 
@@ -48,6 +48,7 @@ class GpuRun:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._from_controller: dict[str, str] | None = getattr(config, "workerinput", None)
+        self._writes = not (self._from_controller or config.option.collectonly)
         self._results: dict[str, Result] = {}
         self._record: Record | None = None
         try:
@@ -107,6 +108,8 @@ class GpuRun:
             self._results[result.name] = result
         elif report.failed:
             self._add_failure(report.nodeid, report.longreprtext)
+        if report.when == "call":
+            self._save()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -115,12 +118,13 @@ class GpuRun:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         interrupted = exitstatus == pytest.ExitCode.INTERRUPTED
         self._driver.close(at_once=interrupted)
-        if self._from_controller or self._config.option.collectonly:
+        if not self._writes:
             return
         if interrupted:
             self._add_failure("pytest", "the run was interrupted, so checks are missing")
         results = sorted(self._results.values(), key=lambda result: result.name)
-        self._record = self._write([*results, *self._driver.unmet(results)])
+        record = self._driver.record([*results, *self._driver.unmet(results)])
+        self._record = self._write(record.so_far() if session.shouldfail or session.shouldstop else record)
         if not self._record.ok and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -129,6 +133,9 @@ class GpuRun:
             return
         if lines := list(not_run_lines(record.results)):
             terminalreporter.section("not run")
+            terminalreporter.line("\n".join(lines))
+        if lines := list(expected_lines(record.results)):
+            terminalreporter.section(EXPECTED)
             terminalreporter.line("\n".join(lines))
         terminalreporter.section("opmatrix")
         for line in [
@@ -141,16 +148,22 @@ class GpuRun:
         terminalreporter.line(verdict_line(record, facts), green=record.ok, red=not record.ok)
 
     def _ask_host(self) -> dict[str, Any]:
+        self._save()
         if isinstance(gpus := self._driver.count_gpus(), Result):
-            pytest.exit(verdict_line(self._write([gpus]), gpus.summary), returncode=pytest.ExitCode.TESTS_FAILED)
+            record = self._write(self._driver.record([gpus]))
+            pytest.exit(verdict_line(record, gpus.summary), returncode=pytest.ExitCode.TESTS_FAILED)
         return {"gpus": gpus, "obstacles": {each.name: vars(each) for each in self._driver.obstacles().values()}}
 
     def _add_failure(self, name: str, text: str) -> None:
         last_line, backend = text.strip().rpartition("\n")[2], self._driver.plan.first.backend
         self._results[name] = Result(name, "failed", backend, one_line(last_line), text, {"kind": "error"})
 
-    def _write(self, results: list[Result]) -> Record:
-        record = self._driver.record(results)
+    def _save(self) -> None:
+        path = self._config.option.record
+        if self._writes and path and not is_stream(self._config.invocation_params.dir / path):
+            self._write(self._driver.record(list(self._results.values())).so_far())
+
+    def _write(self, record: Record) -> Record:
         if self._config.option.record:
             try:
                 write_json(record, self._config.invocation_params.dir / self._config.option.record)
@@ -181,6 +194,8 @@ def _plan(options: Any) -> Plan:
         base = Target("", "fake", host=choose("host", options.rehearse, HOSTS), installed=options.installed_fakes)
     usual = REHEARSED_PROVIDERS if options.rehearse and not options.installed_fakes else PROVIDERS
     providers = [choose("provider", name, PROVIDERS) for name in options.provider or usual]
+    # pytest owns --strict: an option before version 9, and since then a setting.
+    strict = getattr(options, "strict", False) or "strict=true" in (options.override_ini or ())
     return Plan(
         "pytest -m gpu",
         {
@@ -188,7 +203,7 @@ def _plan(options: Any) -> Plan:
             for operator, checks in chosen.items()
             for provider in providers
         },
-        Settings.under_deadline(options.check_profile, options.check_seed, options.check_timeout),
+        Settings.under_deadline(options.check_profile, options.check_seed, options.check_timeout, strict),
         [choose("operator", name, SUITES) for name in options.require],
         check_timeout=options.check_timeout,
         by_provider=True,

@@ -63,7 +63,8 @@ class Session(contextlib.ExitStack):
             return not_run(self.subject.target, check.id, str(reason))
         except Exception as error:
             failure = error if isinstance(error, CheckFailed) else failure_from(error, "the check raised", "error")
-            return failed(self.subject.target, self.settings, check.id, failure, culprit, trial.notes)
+            subject = self.subject
+            return failed(subject.target, self.settings, check.id, failure, culprit, trial.notes, subject.capability)
         return _passed(trial)
 
     def _start(self) -> Report:
@@ -91,10 +92,17 @@ def failed(
     failure: CheckFailed,
     culprit: Check | None = None,
     notes: dict[str, list[str]] | None = None,
+    capability: tuple[int, int] | None = None,
 ) -> Result:
     """`culprit` is the case that failed: the check itself, or one of the cases that it generated."""
     lines = [one_line(failure.summary)]
     data = {"kind": failure.kind, **failure.data}
+    defect = culprit.defect if culprit else None
+    if defect and defect.explains(failure, target, capability):
+        data["defect"] = {"what": defect.what, "link": defect.link}
+        lines.insert(0, f"known upstream defect: {defect.what} ({defect.link})")
+    elif defect:
+        lines.append(f"This case looks for an upstream defect: {defect.what} ({defect.link})")
     if culprit is not None and culprit.case is not None:
         lines.append(f"Case: {one_line(repr(culprit.case), 1000)}")
     if notes:
@@ -105,7 +113,8 @@ def failed(
     if culprit is not None:
         data["replay"] = replay_line(target, settings, culprit.id)
         lines.append(f"Replay: {data['replay']}")
-    return _result(target, id, "failed", lines[0], "\n".join(lines), **data)
+    result = _result(target, id, "failed", lines[0], "\n".join(lines), **data)
+    return replace(result, role="expected") if "defect" in data and not settings.strict else result
 
 
 def _passed(trial: Trial) -> Result:

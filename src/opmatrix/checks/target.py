@@ -12,7 +12,7 @@ from opmatrix.report.model import Backend
 __all__ = ["DEFAULT_TIMEOUTS", "Profile", "Settings", "Target", "replay_line"]
 
 Profile = Literal["quick", "full"]
-# Seconds for one operator. Generous, because real kernels are compiled on first use of each shape.
+# Seconds for one case. Generous, because real kernels are compiled on first use of each shape.
 DEFAULT_TIMEOUTS: dict[Profile, float] = {"quick": 1800.0, "full": 7200.0}
 
 
@@ -49,11 +49,13 @@ class Settings:
     # Replaces the profile's number of cases in every generated check.
     examples: int | None = None
     shrink: bool = True
+    # Whether a known upstream defect fails the run.
+    strict: bool = False
 
     @classmethod
-    def under_deadline(cls, profile: Profile, seed: int, deadline: float) -> Settings:
+    def under_deadline(cls, profile: Profile, seed: int, deadline: float, strict: bool = False) -> Settings:
         """Ranks get half the time, so that a stalled one is named before the deadline ends them all."""
-        return cls(profile, seed, timeout=deadline / 2)
+        return cls(profile, seed, timeout=deadline / 2, strict=strict)
 
 
 def replay_line(target: Target, settings: Settings, case: str) -> str:
@@ -70,4 +72,6 @@ def replay_line(target: Target, settings: Settings, case: str) -> str:
         words += ["--framework", target.framework]
     if settings.profile != "quick":
         words += ["--profile", settings.profile]
+    if settings.strict:
+        words.append("--strict")
     return shlex.join([*words, "--seed", str(settings.seed), "--case", case])

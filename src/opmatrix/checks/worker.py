@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -53,6 +54,10 @@ class _Done:
     spoiled: bool
 
 
+class OutOfTime(Exception):
+    """The run's time ended while it was making progress. The message says where, if that was within a case."""
+
+
 class Worker:
     """The child starts on first use, and again after it has died. `env` replaces a GPU child's environment."""
 
@@ -61,6 +66,7 @@ class Worker:
         self.settings = settings
         self.facts: dict[str, Any] | None = None
         self._env = env
+        self._loaded_at = math.inf
         self._child: process.Child | None = None
 
     def load(self, timeout: float) -> Result | None:
@@ -70,7 +76,7 @@ class Worker:
         self._child = _start(_serve, self.target, self.settings, timeout, self._env)
         answer = self._child.receive()
         if isinstance(answer, _Loaded):
-            self.facts = answer.facts
+            self.facts, self._loaded_at = answer.facts, min(self._loaded_at, time.monotonic())
             self.target = replace(self.target, provider=answer.facts["subject"]["provider"])
             return None
         self.close()
@@ -78,21 +84,29 @@ class Worker:
             raise answer
         return _obstacle(answer, self.target, timeout, "while loading")
 
-    def run(self, check: Check, timeout: float) -> Result:
+    def run(self, check: Check, timeout: float, end: float = math.inf) -> Result:
+        """Each case has `timeout` seconds, since each may compile a kernel. All stop at the monotonic time `end`."""
         if obstacle := self.load(timeout):
             return replace(obstacle, name=f"{obstacle.name}/{check.id}", check=check.id, role=None)
         assert self._child is not None
-        self._child.deadline = time.monotonic() + timeout
-        self._child.send(case := check.id)
-        while isinstance(answer := self._child.receive(), _Starting):
-            case = answer.case
+        self._child.send(check.id)
+        answer: Any = _Starting(check.id)
+        while isinstance(answer, _Starting):
+            case, started = answer.case, time.monotonic()
+            self._child.deadline = min(started + timeout, end)
+            answer = self._child.receive()
         # An answer may still arrive while a child is being ended for its deadline.
         if self._child.poll() or answer.spoiled:
             self.close()
         if isinstance(answer, _Done):
             return answer.result
-        culprit = find(suite_for(self.target.operator), case)
-        return session.failed(self.target, self.settings, check.id, _death(answer, timeout, "in this case"), culprit)
+        allowed = min(timeout, end - started)
+        # A case that had little of the time is no suspect: the cases before it used the rest.
+        if answer.timed_out and allowed < min(timeout, end - self._loaded_at) / 2:
+            raise OutOfTime(f", {allowed:.3g} s into this case")
+        culprit, death = find(suite_for(self.target.operator), case), _death(answer, allowed, "in this case")
+        capability = (self.facts or {}).get("capability")
+        return session.failed(self.target, self.settings, check.id, death, culprit, capability=capability)
 
     def close(self, *, at_once: bool = False) -> None:
         """Let the child stop its ranks in good order; then end it, and whatever it left behind."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import math
 from dataclasses import replace
 
 from opmatrix.checks.display import Progress, print_summary
 from opmatrix.checks.driver import Driver, Plan
 from opmatrix.checks.suites import SUITES, select, suite_for
 from opmatrix.checks.target import DEFAULT_TIMEOUTS, Settings, Target
-from opmatrix.commands.options import seconds
+from opmatrix.commands.options import saving, seconds
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import PROVIDERS, RELEASES
 from opmatrix.matrix.cells import DEFAULT_HOST, HOSTS
@@ -47,10 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how.add_argument(
         "--require", action="append", default=[], metavar="OPERATOR", help="fail if none of its checks can run"
     )
-    # Before --release, these were short for --require.
+    how.add_argument("--strict", action="store_true", help="fail on a known upstream defect too")
+    # Before --release and --strict, these were short for --require and --seed.
     how.add_argument("--r", "--re", dest="require", action="append", help=argparse.SUPPRESS)
+    how.add_argument("--s", dest="seed", type=_seed, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     defaults = ", ".join(f"{limit:g} for {profile}" for profile, limit in DEFAULT_TIMEOUTS.items())
-    how.add_argument("--timeout", type=seconds, metavar="S", help=f"deadline for each operator (default: {defaults})")
+    purpose = f"deadline for each operator (default: none, but each case has {defaults})"
+    how.add_argument("--timeout", type=seconds, metavar="S", help=purpose)
     how.add_argument("--list", action="store_true", help="print the selected checks and run none")
 
 
@@ -73,11 +77,12 @@ def run(arguments: argparse.Namespace) -> Record:
             raise UsageError(f"The checks of {operator} do not run on {target.framework}. Leave --framework out.")
 
     timeout = arguments.timeout or DEFAULT_TIMEOUTS[arguments.profile]
-    settings = Settings.under_deadline(arguments.profile, arguments.seed, timeout)
+    settings = Settings.under_deadline(arguments.profile, arguments.seed, timeout, arguments.strict)
     checks = {replace(target, operator=operator): own for operator, own in chosen.items()}
-    plan, out = Plan("check", checks, settings, required, target_timeout=timeout), terminal.console()
-    with Progress(out, min(_WIDEST_NAME, max(map(len, names)))) as progress, Driver(plan) as driver:
-        record = driver.run_all(progress)
+    plan, out = Plan("check", checks, settings, required, timeout, arguments.timeout or math.inf), terminal.console()
+    progress = Progress(out, min(_WIDEST_NAME, max(map(len, names))))
+    with saving(arguments) as save, progress, Driver(plan) as driver:
+        record = driver.run_all(progress, save)
     print_summary(out, record)
     return record
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,28 @@ def write_record(record: Record, arguments: argparse.Namespace) -> None:
         files.write_json(record, arguments.json)
     if arguments.markdown:
         files.write_markdown(record, arguments.markdown, getattr(arguments, "markdown_page", None))
+
+
+@contextlib.contextmanager
+def saving(arguments: argparse.Namespace) -> Iterator[Callable[[Record], None]]:
+    """Gives a function that saves a run's record so far. A wrong call that yields no result leaves the old files."""
+    writers: dict[Path, Callable[[Record, Path], None]]
+    writers = {arguments.json: files.write_json, arguments.markdown: files.write_markdown}
+    paths = [path for path in writers if path and not files.is_stream(path)]
+    before = {path: path.read_bytes() if path.exists() else None for path in paths}
+
+    def save(record: Record) -> None:
+        if record.results:
+            before.clear()
+        for path in paths:
+            writers[path](record.so_far(), path)
+
+    try:
+        yield save
+    except UsageError:
+        for path, content in before.items():
+            path.unlink(missing_ok=True) if content is None else path.write_bytes(content)
+        raise
 
 
 def would_replace(output: Path | None, other: Path | None) -> bool:

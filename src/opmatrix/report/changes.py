@@ -56,12 +56,13 @@ def _stand_in(was: Result, new: Record) -> Result:
 
 def _change(was: Result | None, now: Result) -> tuple[str, str]:
     if was is None or was.status == "not run":
-        change = {"failed": "new failure", "passed": "newly run", "not run": "run in neither"}[now.status]
-        return change, now.summary
+        return {"failed": "new failure", "not run": "run in neither"}.get(now.outcome, "newly run"), now.summary
     if now.status == "not run":
         return "no longer run", now.summary
     if now.status == "failed":
-        return "new failure" if was.status == "passed" else "still failing", now.summary
+        # A known defect that a wheel gains is new, and so is another fault in that defect's case.
+        is_new = was.status == "passed" or ("defect" in was.data and "defect" not in now.data)
+        return "new failure" if is_new else "still failing", now.summary
     if was.status == "failed":
         return "fixed", ""
     return _between_passes(was, now)

@@ -10,7 +10,7 @@ from opmatrix.text import flatten, one_line, plain
 
 # GitHub drops a job summary of more than 1 MiB.
 _DETAILS_BUDGET = 200_000
-_FIRST = {"failed": 0, "not run": 1, "passed": 2}
+_FIRST = {"failed": 0, "expected failure": 1, "not run": 2, "passed": 3}
 
 
 def render(record: Record) -> str:
@@ -19,8 +19,8 @@ def render(record: Record) -> str:
         lines += ["| Context | Value |", "|---|---|", *(_row(code(key), code(value)) for key, value in facts), ""]
     if record.results:
         lines += ["| Status | Name | Backend | Summary |", "|---|---|---|---|"]
-        for result in sorted(record.results, key=lambda result: _FIRST[result.status]):
-            status = "**failed**" if result.status == "failed" else result.status
+        for result in sorted(record.results, key=lambda result: _FIRST[result.outcome]):
+            status = "**failed**" if result.outcome == "failed" else result.outcome
             lines.append(_row(status, code(result.name), result.backend, code(result.summary)))
         lines.append("")
     return "\n".join([*lines, *_details(record)])

@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opmatrix.report.model import Record, Result, Status, verdict_line
+from opmatrix.report.model import Outcome, Record, Result, verdict_line
 from opmatrix.report.redaction import redact, safe
 from opmatrix.text import one_line, plain
 
 __all__ = ["STYLES", "console", "print_detail", "print_verdict", "result_line", "verdict"]
 
-STYLES: dict[Status, str] = {"passed": "green", "failed": "bold red", "not run": "yellow"}
+STYLES: dict[Outcome, str] = {"passed": "green", "failed": "bold red", "not run": "yellow", "expected failure": "cyan"}
 
 _LOG_WIDTH = 130
 
@@ -29,7 +29,8 @@ def console() -> Console:
 
 
 def result_line(result: Result, name_width: int = 0) -> Text:
-    line = Text.assemble((f"{result.status:<7}", STYLES[result.status]), f"  {one_line(result.name):<{name_width}}")
+    word = "known" if result.outcome == "expected failure" else result.status
+    line = Text.assemble((f"{word:<7}", STYLES[result.outcome]), f"  {one_line(result.name):<{name_width}}")
     line.append(f"  {one_line(result.summary)}")
     line.rstrip()
     return line
@@ -37,7 +38,7 @@ def result_line(result: Result, name_width: int = 0) -> Text:
 
 def print_detail(out: Console, result: Result) -> None:
     out.print()
-    out.print(f"--- {one_line(result.name)}", style=STYLES[result.status])
+    out.print(f"--- {one_line(result.name)}", style=STYLES[result.outcome])
     out.print(plain(result.detail or result.summary))
 
 
