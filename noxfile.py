@@ -57,7 +57,7 @@ def cell(session: nox.Session, cell: str) -> None:
 def tests(session: nox.Session) -> None:
     """Everything that runs on a CPU in one environment, injected cells included."""
     measure_coverage(session)
-    run(session, "pytest", "-n", "auto", *(session.posargs or ["tests/unit"]))
+    run(session, "pytest", "-n", "auto", "-rfEs", *(session.posargs or ["tests/unit"]))
 
 
 @nox.session

@@ -1,14 +1,17 @@
 """A fake of the native module of PaddleFleet's DeepGEMM. The arithmetic is imported on the first call."""
 
 import inspect
+from contextvars import copy_context
 from importlib import import_module
 from typing import Any, NoReturn
 
-from opmatrix_fakes import gemm, machine, names
+from opmatrix_fakes import gemm, machine, names, release
 
 machine.reach("deep_gemm_cpp")
 
 __opmatrix_fake__ = True
+
+_DEFECTS = release.defects_of("deep_gemm", __file__, alone="small-m-with-c short-strided-storage race-between-k-groups")
 
 
 # Like a pybind11 function, it has no signature but the one in its docstring. Callers that probe for a keyword differ.
@@ -20,7 +23,9 @@ class _Native:
         self._module = f"opmatrix_fakes.gemm.{module}"
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._kernel()(*arguments, **keywords)
+        context = copy_context()
+        context.run(import_module("opmatrix_fakes.gemm.defects").present.set, _DEFECTS)
+        return context.run(self._kernel(), *arguments, **keywords)
 
     def __repr__(self) -> str:
         return f"<fake built-in method {self.__name__}>"

@@ -20,6 +20,7 @@ COMMANDS = {
     "scan": "read your source, and say which releases have each operator name that it uses",
     "vendor": "write the loader alone into your project",
     "check": "check that the operators compute the right numbers",
+    "calibrate": "hold the bounds and the hardware model against a GPU, with only PyTorch",
     "doctor": "show what is installed on this host, and why an operator does not load",
     "compare": "show what changed between two records",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import unicodedata
 from collections.abc import Iterator
 
@@ -59,3 +60,8 @@ def _gap(characters: int) -> str:
 def _escape(text: str) -> str:
     unsafe = [mark for mark in set(text) - {"\n", "\t"} if unicodedata.category(mark) in _UNSAFE_CATEGORIES]
     return text.translate({ord(mark): mark.encode("unicode_escape").decode() for mark in unsafe})
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(share * 10_000) / 100:g}%"

@@ -18,6 +18,7 @@ class Library(NamedTuple):
     cuda: list[int]
     python: list[int]
     proxy_scope: list[str]
+    defects: str
 
 
 class Release(NamedTuple):
@@ -31,6 +32,17 @@ class Release(NamedTuple):
 
 def of(module: ModuleType) -> Release:
     """For a fake's top-level package, or a package in it."""
-    top = Path(str(module.__file__)).parents[module.__name__.count(".")]
-    entry = json.loads((top / "release.json").read_bytes())
+    return _read(Path(str(module.__file__)).parents[module.__name__.count(".")] / "release.json")
+
+
+def defects_of(library: str, file: str, *, alone: str) -> list[str]:
+    """For a file that lies in a release's root. `alone` are those of the library where it is installed by itself."""
+    for entry in (folder / "release.json" for folder in Path(file).parents[:2]):
+        if entry.is_file():
+            return next(each.defects for each in _read(entry).libraries if each.name == library).split()
+    return alone.split()
+
+
+def _read(file: Path) -> Release:
+    entry = json.loads(file.read_bytes())
     return Release(**{**entry, "libraries": [Library(**library) for library in entry["libraries"]]})

@@ -94,6 +94,10 @@ class Bridge(abc.ABC):
             compare.exact("the output's gradient after backward", self.array(tensor), cotangent)
         return gradients
 
+    def storage_bytes(self, tensor: Tensor) -> int:
+        """The size of the memory that the tensor is a view of."""
+        return int(tensor.untyped_storage().nbytes())
+
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, self.module.Tensor)
 
@@ -132,6 +136,9 @@ class PaddleBridge(Bridge):
 
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.strides)
+
+    def storage_bytes(self, tensor: Tensor) -> int:
+        return int(tensor._holder_size())
 
     def has_gradient(self, tensor: Tensor) -> bool:
         return not tensor.stop_gradient

@@ -18,7 +18,7 @@ __all__ = ["UNCALIBRATED", "exact", "same_dtype", "within"]
 Array = NDArray[Any]
 
 UNCALIBRATED = (
-    "Note: this bound is uncalibrated. Its constants come from emulations on a CPU, not from a real GPU, "
+    "Note: this bound is uncalibrated. No real kernel has been measured against it yet, "
     "so a narrow miss may be the bound's fault."
 )
 

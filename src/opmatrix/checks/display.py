@@ -12,7 +12,7 @@ from rich.text import Text
 from opmatrix.report import terminal
 from opmatrix.report.model import Record, Result, tally
 from opmatrix.report.terminal import result_line
-from opmatrix.text import counted, one_line
+from opmatrix.text import counted, one_line, percent
 
 EXPECTED = "Expected failures, from known upstream defects (--strict makes them fatal)"
 _MOST_NAMES = 4
@@ -115,4 +115,6 @@ def tally_lines(results: Iterable[Result]) -> Iterator[str]:
         if bounded := [result for result in group if result.status == "passed" and "margin" in result.data]:
             tightest = max(bounded, key=lambda result: result.data["margin"])
             words.append(f"largest margin {tightest.data['margin']:.3f} in {tightest.check}")
+        if models := [result.data["model"] for result in group if "model" in result.data]:
+            words.append(f"at least {percent(min(model['share'] for model in models))} equal to the hardware model")
         yield f"{name:<{width}}  {one_line(', '.join(words))}"

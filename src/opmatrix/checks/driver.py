@@ -56,10 +56,12 @@ class Driver:
         self.plan = plan
         # What `provenance.describe` said of each target that loaded, by its name.
         self.subjects: dict[str, dict[str, Any]] = {}
-        self._env = env
+        self.env = env
+        # Why checks are missing from the record, if the time ran out.
+        self.incomplete = ""
         self._target: Target | None = None
         self._worker: Worker | None = None
-        self._deadline, self._incomplete = math.inf, ""
+        self._deadline = math.inf
         self._deaths: list[str] = []
 
     def __enter__(self) -> Driver:
@@ -86,8 +88,8 @@ class Driver:
             try:
                 result = self._run_in_time(worker, check)
             except OutOfTime as where:
-                self._incomplete = f"the operator's deadline of {self.plan.target_timeout:g} s had passed"
-                result = session.not_run(worker.target, check.id, f"{self._incomplete}{where}")
+                self.incomplete = f"the operator's deadline of {self.plan.target_timeout:g} s had passed"
+                result = session.not_run(worker.target, check.id, f"{self.incomplete}{where}")
         if worker.facts:
             self.subjects[self.plan.name(target)] = worker.facts
         return self._named(result, target)
@@ -118,8 +120,10 @@ class Driver:
 
     def record(self, results: list[Result]) -> Record:
         context = provenance.context(self.plan.first, self.plan.settings, self.subjects)
-        if self._incomplete:
-            context["incomplete"] = self._incomplete
+        if impls := [target.impl for target in self.plan.checks if target.impl]:
+            context["impl"] = ", ".join(impls)
+        if self.incomplete:
+            context["incomplete"] = self.incomplete
         return Record(self.plan.command, results, context)
 
     def close(self, *, at_once: bool = False) -> None:
@@ -152,7 +156,7 @@ class Driver:
     def _worker_for(self, target: Target) -> Worker:
         if self._worker is None or self._target != target:
             self.close()
-            self._target, self._worker = target, Worker(target, self.plan.settings, self._env)
+            self._target, self._worker = target, Worker(target, self.plan.settings, self.env)
             self._deadline, self._deaths = time.monotonic() + self.plan.target_timeout, []
         return self._worker
 

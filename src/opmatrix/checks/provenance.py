@@ -69,7 +69,6 @@ def context(target: Target, settings: Settings, described: Mapping[str, dict[str
     return {
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "backend": target.backend,
-        **({"impl": target.impl} if target.impl else {}),
         "framework": target.framework,
         "profile": settings.profile,
         "seed": settings.seed,
@@ -86,7 +85,8 @@ def _files(subject: Subject) -> dict[str, str]:
         return {}
     facts = {"file": str(file.resolve()), "sha256": _sha256([file])}
     # The entry file seldom changes between wheels. The kernels lie beside it, or in a native module.
-    operator = OPERATORS[subject.target.operator]
+    if (operator := OPERATORS.get(subject.target.operator)) is None:
+        return facts
     folder = next((parent for parent in file.parents if parent.name in operator.libraries), None)
     library = folder.name if folder else operator.library
     if folder:

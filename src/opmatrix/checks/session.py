@@ -14,7 +14,7 @@ from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings, Target, replay_line
 from opmatrix.checks.trial import Report, Trial
 from opmatrix.report.model import Result, Status
-from opmatrix.text import one_line, plain
+from opmatrix.text import one_line, percent, plain
 
 __all__ = ["Session", "failed", "not_run"]
 
@@ -64,7 +64,8 @@ class Session(contextlib.ExitStack):
         except Exception as error:
             failure = error if isinstance(error, CheckFailed) else failure_from(error, "the check raised", "error")
             subject = self.subject
-            return failed(subject.target, self.settings, check.id, failure, culprit, trial.notes, subject.capability)
+            result = failed(subject.target, self.settings, check.id, failure, culprit, trial.notes, subject.capability)
+            return replace(result, data={**result.data, **_beside_the_model(trial)})
         return _passed(trial)
 
     def _start(self) -> Report:
@@ -118,18 +119,25 @@ def failed(
 
 
 def _passed(trial: Trial) -> Result:
-    data: dict[str, Any] = {}
+    data = _beside_the_model(trial)
     words = ["exact"]
     if trial.margins:
         tightest = max(trial.margins, key=trial.margins.__getitem__)
         data.update(margin=trial.margins[tightest], margins=trial.margins)
         words = [f"margin {trial.margins[tightest]:.3f} ({tightest})"]
+    if "model" in data:
+        words.append(f"{percent(data['model']['share'])} equal to the hardware model")
     if trial.notes:
         data["notes"] = trial.notes
     if trial.left_out:
         data["not_run"] = trial.left_out
     words += [*_noted(trial.notes), *(f"not run: {part} ({reason})" for part, reason in trial.left_out.items())]
     return _result(trial.subject.target, trial.case, "passed", one_line(", ".join(words)), **data)
+
+
+def _beside_the_model(trial: Trial) -> dict[str, Any]:
+    equal, compared = trial.model
+    return {"model": {"equal": equal, "compared": compared, "share": equal / compared}} if compared else {}
 
 
 def _noted(notes: dict[str, list[str]]) -> list[str]:

@@ -18,10 +18,13 @@ SUITES = {
     "deep_gemm": "opmatrix.checks.gemm",
     "deep_ep": "opmatrix.checks.ep",
 }
+# No provider has it, so it runs only where it is named.
+BESIDE_THE_OPERATORS = {"tensor_cores": "opmatrix.checks.tensor_cores"}
 
 
 def suite_for(operator: str) -> Suite:
-    suite: Suite = importlib.import_module(SUITES[choose("operator", operator, SUITES)]).SUITE
+    package = BESIDE_THE_OPERATORS.get(operator) or SUITES[choose("operator", operator, SUITES)]
+    suite: Suite = importlib.import_module(package).SUITE
     return suite
 
 

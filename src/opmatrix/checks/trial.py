@@ -41,6 +41,7 @@ class Report(_Ending):
     margins: dict[str, float]
     notes: dict[str, list[str]]
     left_out: dict[str, str]
+    model: list[int]
 
 
 class Trial:
@@ -61,6 +62,8 @@ class Trial:
         self.margins: dict[str, float] = {}
         self.notes: dict[str, list[str]] = {}
         self.left_out: dict[str, str] = {}
+        # The outputs that equal the hardware model's, and those that were compared with it.
+        self.model = [0, 0]
 
     def call(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
         """Call the subject's code, backward too, and wait for the device. What it raises is its failure, not ours."""
@@ -107,6 +110,10 @@ class Trial:
         """See `compare.exact`."""
         compare.exact(name, self._array(name, actual, dtype), expected, bits=bits, axes=axes, where=where)
         self.comparisons += 1
+
+    def beside_the_model(self, actual: Array, modelled: Array) -> None:
+        """Count the float32 outputs with the hardware model's very bits. It is reported, and decides nothing."""
+        self._count_model(int((actual.view(np.int32) == modelled.view(np.int32)).sum()), modelled.size)
 
     def require(self, holds: object, otherwise: str) -> None:
         """A claim about the subject that is not about elements; `otherwise` says what was found instead."""
@@ -163,13 +170,19 @@ class Trial:
                 "failure": Failure(summary=failure.summary, detail=failure.detail, kind=failure.kind, data=failure.data)
             }
         return Report(
-            comparisons=self.comparisons, margins=self.margins, notes=self.notes, left_out=self.left_out, **ending
+            comparisons=self.comparisons,
+            margins=self.margins,
+            notes=self.notes,
+            left_out=self.left_out,
+            model=self.model,
+            **ending,
         )
 
     def absorb(self, report: Report, origin: str = "") -> None:
         """Take over another trial's report, raising its NotRun or CheckFailed. `origin` is such as "rank 1"."""
         self.comparisons += report["comparisons"]
         self.left_out.update(report["left_out"])
+        self._count_model(*report.get("model", (0, 0)))
         for name, margin in report["margins"].items():
             self._keep_margin(name, margin)
         for key, values in report["notes"].items():
@@ -179,6 +192,9 @@ class Trial:
             raise CheckFailed(summary, failure["detail"], kind=failure["kind"], data=failure["data"])
         if "not_run" in report:
             raise NotRun(report["not_run"])
+
+    def _count_model(self, equal: int, compared: int) -> None:
+        self.model = [self.model[0] + equal, self.model[1] + compared]
 
     def _keep_margin(self, name: str, margin: float) -> None:
         self.margins[name] = max(margin, self.margins.get(name, 0.0))

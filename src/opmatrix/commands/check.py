@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from opmatrix.checks.display import Progress, print_summary
 from opmatrix.checks.driver import Driver, Plan
-from opmatrix.checks.suites import SUITES, select, suite_for
+from opmatrix.checks.suites import BESIDE_THE_OPERATORS, SUITES, select, suite_for
 from opmatrix.checks.target import DEFAULT_TIMEOUTS, Settings, Target
-from opmatrix.commands.options import saving, seconds
+from opmatrix.commands.options import count, saving, seconds
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import PROVIDERS, RELEASES
 from opmatrix.matrix.cells import DEFAULT_HOST, HOSTS
@@ -44,14 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how.add_argument(
         "--case", action="append", default=[], metavar="ID", help="only this check, group or glob; may be repeated"
     )
-    how.add_argument("--seed", type=_seed, default=0, metavar="N", help="decides all data and cases (default: 0)")
+    how.add_argument("--seed", type=count, default=0, metavar="N", help="decides all data and cases (default: 0)")
     how.add_argument(
         "--require", action="append", default=[], metavar="OPERATOR", help="fail if none of its checks can run"
     )
     how.add_argument("--strict", action="store_true", help="fail on a known upstream defect too")
     # Before --release and --strict, these were short for --require and --seed.
     how.add_argument("--r", "--re", dest="require", action="append", help=argparse.SUPPRESS)
-    how.add_argument("--s", dest="seed", type=_seed, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    how.add_argument("--s", dest="seed", type=count, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     defaults = ", ".join(f"{limit:g} for {profile}" for profile, limit in DEFAULT_TIMEOUTS.items())
     purpose = f"deadline for each operator (default: none, but each case has {defaults})"
     how.add_argument("--timeout", type=seconds, metavar="S", help=purpose)
@@ -61,7 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Record:
     target = _target(arguments)
     required = [choose("operator", name, SUITES) for name in arguments.require]
-    named = [choose("operator", name, SUITES) for name in arguments.operators]
+    known = {**SUITES, **(BESIDE_THE_OPERATORS if target.impl else {})}
+    named = [choose("operator", name, known) for name in arguments.operators]
     suites = {operator: suite_for(operator) for operator in ([*named, *required] if named else SUITES)}
     chosen = select(list(suites.values()), arguments.profile, arguments.case)
     names = [f"{operator}/{check.id}" for operator, checks in chosen.items() for check in checks]
@@ -98,7 +99,10 @@ def _target(arguments: argparse.Namespace) -> Target:
     if arguments.host and not fake:
         raise UsageError("--host names the machine that fakes simulate. Add --backend fake, or leave --host out.")
     if arguments.framework != "paddle" and not impl:
-        raise UsageError("--framework torch needs --impl. For upstream DeepGEMM that is: deep_gemm --impl deep_gemm.")
+        raise UsageError(
+            "--framework torch needs --impl. For upstream DeepGEMM that is: deep_gemm --impl deep_gemm. "
+            "`opmatrix calibrate` runs PyTorch's own kernels."
+        )
     if arguments.device == "gpu" and fake:
         raise UsageError("Fakes run on the CPU. Leave --device out; --host picks the GPU that they simulate.")
     if arguments.device == "cpu" and not (fake or impl):
@@ -119,9 +123,3 @@ def _target(arguments: argparse.Namespace) -> Target:
         framework=arguments.framework,
         host=choose("host", arguments.host or DEFAULT_HOST, HOSTS),
     )
-
-
-def _seed(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
-    return int(text)

@@ -27,6 +27,12 @@ def seconds(text: str) -> float:
     return value
 
 
+def count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
 def add_record_options(parser: argparse.ArgumentParser) -> None:
     for option, name in (("--json", "JSON"), ("--markdown", "Markdown")):
         parser.add_argument(

@@ -66,6 +66,8 @@ class Library:
     # Whether it hands the calls that its own kernels lack to Paddle's built-in.
     falls_back: bool = False
     names: Names = field(default_factory=lambda: {"": "*"})
+    # The known upstream defects that its fake has too.
+    defects: str = ""
 
     @property
     def operator(self) -> str | None:
@@ -123,7 +125,12 @@ OPERATORS = {
 LOADABLE = (*OPERATORS, ROOT)
 
 _DEEP_GEMM = Library(
-    "deep_gemm", "is_deep_gemm_available", FROM_HOPPER, proxy_scope=("deep_gemm", "triton"), names=names.DEEP_GEMM
+    "deep_gemm",
+    "is_deep_gemm_available",
+    FROM_HOPPER,
+    proxy_scope=("deep_gemm", "triton"),
+    names=names.DEEP_GEMM,
+    defects="small-m-with-c short-strided-storage race-between-k-groups",
 )
 _DEEP_EP = Library("deep_ep", "is_deep_ep_available", FROM_HOPPER, proxy_scope=("deep_ep",), names=names.DEEP_EP)
 _FLASH_MASK = Library(
@@ -158,7 +165,15 @@ RELEASES = {
             distributions=("paddlefleet",),
             version="0.1.0",
             pins=(*_PINS, "colorlog>=6.10.1", "nvidia-cutlass-dsl==4.2.1", "triton"),
-            libraries=(replace(_DEEP_GEMM, names=names.DEEP_GEMM_EARLY), _DEEP_EP, replace(_SONICMOE, gpus=SM90)),
+            libraries=(
+                replace(
+                    _DEEP_GEMM,
+                    names=names.DEEP_GEMM_EARLY,
+                    defects="float32-arange short-strided-storage race-between-k-groups",
+                ),
+                _DEEP_EP,
+                replace(_SONICMOE, gpus=SM90),
+            ),
             custom_ops=f"{names.CUSTOM_OPS} fused_swiglu_bwd",
             names={"": "is_deep_gemm_or_deep_ep_available?"},
             upstream="PaddlePaddle/PaddleFleet@070cfc1",
@@ -215,7 +230,7 @@ RELEASES = {
             version="0.4.0",
             pins=_OPS_PINS,
             libraries=(
-                replace(_DEEP_GEMM, names=names.DEEP_GEMM_LATE),
+                replace(_DEEP_GEMM, names=names.DEEP_GEMM_LATE, defects="small-m-with-c race-between-k-groups"),
                 _DEEP_EP,
                 replace(_FLASH_MASK, gpus=FROM_HOPPER, names=names.FLASH_MASK_LATE),
                 _HYBRID_EP,
@@ -238,7 +253,7 @@ RELEASES = {
             version="0.5.0.dev0",
             pins=(*_PINS, "apache-tvm-ffi>=0.1.3,<0.1.12", "einops", "nvidia-cutlass-dsl==4.8.1", "triton<3.9"),
             libraries=(
-                replace(_DEEP_GEMM, names=names.DEEP_GEMM_LATEST),
+                replace(_DEEP_GEMM, names=names.DEEP_GEMM_LATEST, defects="small-m-with-c"),
                 _DEEP_EP,
                 replace(_FLASH_MASK, name="flashmask", gpus=FROM_HOPPER, falls_back=False, names=names.FLASHMASK),
                 _HYBRID_EP,

@@ -115,7 +115,7 @@ def _pyproject(release: Release, folder: Path, with_attention: bool) -> dict[str
 def _as_json(release: Release) -> str:
     """The entry, for opmatrix_fakes/release.py. The fakes import nothing of opmatrix."""
     libraries = [
-        {key: getattr(library, key) for key in ("name", "flag", "operator", "cuda", "python", "proxy_scope")}
+        {key: getattr(library, key) for key in ("name", "flag", "operator", "cuda", "python", "proxy_scope", "defects")}
         | {"gpus": [library.gpus[0], library.gpus[-1]]}
         for library in release.libraries
     ]

@@ -1,7 +1,7 @@
 """FP8 GEMM in float64, from the very codes and scales that the kernel gets, with a bound for each element.
 
-An operand is a pair (codes, scales) of NumPy arrays. `accumulator` is "hopper", "hopper-worst-case" or "float32"
-(for Blackwell), and `output` is the kernel's "bfloat16" or "float32".
+An operand is a pair (codes, scales) of NumPy arrays. `accumulator` is "hopper", "hopper-worst-case", "blackwell" or
+"float32", and `output` is the kernel's "bfloat16" or "float32".
 """
 
 from __future__ import annotations
@@ -133,7 +133,7 @@ class _Result:
 
     def _compute(self, value: Array, bound: Array, a: Quantised, b: Quantised, addend: Array | None) -> None:
         k = a.codes.shape[1]
-        lefts, rights = _Panels(a), _Panels(b)
+        lefts, rights = (_Panels(each, ACCUMULATORS[self.accumulator].as_aligned) for each in (a, b))
         for columns, right, right_sizes in rights:
             for rows, left, left_sizes in lefts:
                 products = np.matmul(left, right.T, out=value[rows, columns])
@@ -153,8 +153,8 @@ class _Panels:
     which is enough for a bound and halves the cost of their product.
     """
 
-    def __init__(self, operand: Quantised) -> None:
-        self._operand = operand
+    def __init__(self, operand: Quantised, as_aligned: bool) -> None:
+        self._operand, self._as_aligned = operand, as_aligned
         rows, k = operand.codes.shape
         self._values = np.empty((min(rows, _PANEL_ROWS), k))
         self._sizes = np.empty(self._values.shape, np.float32)
@@ -163,7 +163,13 @@ class _Panels:
         for rows in _bands(len(self._operand.codes), _PANEL_ROWS):
             panel = _take(self._operand, rows)
             values = dequantise(panel, out=self._values[: len(panel.codes)])
-            yield rows, values, np.abs(values, out=self._sizes[: len(values)])
+            sizes = np.abs(values, out=self._sizes[: len(values)])
+            if self._as_aligned:
+                # The codes 1 to 7 are subnormal, and 8 is the smallest normal one.
+                codes = panel.codes.view(np.uint8) & 0x7F
+                subnormal = np.nonzero(codes - np.uint8(1) < 7)
+                sizes[subnormal] = np.abs(values[subnormal]) * 8 / codes[subnormal]
+            yield rows, values, sizes
 
 
 def _bands(rows: int, height: int) -> list[slice]:

@@ -6,13 +6,14 @@ from typing import Any
 
 from opmatrix.report.migration import labelled
 from opmatrix.report.model import Record, Result, Status
-from opmatrix.text import flatten
+from opmatrix.text import flatten, percent
 
 # Each kind of change, worst first, with its status in the comparison: only a step backwards fails.
 CHANGES: dict[str, Status] = {
     "new failure": "failed",
     "no longer run": "failed",
     "margin grew": "passed",
+    "arithmetic changed": "passed",
     "ran differently": "passed",
     "still failing": "passed",
     "fixed": "passed",
@@ -80,7 +81,11 @@ def _between_passes(was: Result, now: Result) -> tuple[str, str]:
     ]
     notes = _differences(_mapping(was, "notes"), _mapping(now, "notes"))
     noted = [f"{key} {change}" for key, change in notes.items()]
-    return "margin grew" if grown else "ran differently" if noted else "unchanged", ", ".join(grown + noted)
+    shares: list[Any] = [_mapping(side, "model").get("share") for side in (was, now)]
+    is_moved = all(isinstance(share, int | float) and 0 <= share <= 1 for share in shares) and shares[0] != shares[1]
+    moved = [f"equal to the hardware model {' -> '.join(map(percent, shares))}"] if is_moved else []
+    changes = {"margin grew": grown, "arithmetic changed": moved, "ran differently": noted}
+    return next((change for change, how in changes.items() if how), "unchanged"), ", ".join(grown + moved + noted)
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:

@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 
 from ..gemm.arguments import HOPPER, architecture
-from ..gemm.arithmetic import Matrix, multiply
-from ..gemm.outputs import is_short, store
+from ..gemm.arithmetic import Matrix, is_emulated, multiply
+from ..gemm.outputs import store
 from ..tensors import padded
 from ..unmodelled import NotModelled
 from . import BLOCK, count_blocks, enforce, read
@@ -46,7 +46,8 @@ def fp8_gemm_blockwise_(
             f"(External) cuBLAS error: {_NOT_SUPPORTED} (opmatrix's fake kernel). It needs Hopper or later, "
             "M in steps of 4, and rows of 16 bytes or a multiple in each matrix."
         )
-    total = multiply(left, right, short=is_short(m * n * k))
+    # Blackwell's tensor cores take no float32 scales, and how cuBLAS applies them there is unknown.
+    total = multiply(left, right, hopper=True, emulated=architecture() == HOPPER and is_emulated(m * n * k))
     store(out, total + start.astype(np.float32) if accumulate else total)
     return out, pre_gelu, workspace
 

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 
 from ..tensors import to_numpy
+from . import defects
 from .arguments import (
     BLACKWELL,
     HOPPER,
@@ -19,8 +20,7 @@ from .arguments import (
     require_tensors,
     shape,
 )
-from .arithmetic import multiply
-from .outputs import is_short, starting_values, store
+from .outputs import multiplier, starting_values, store
 from .scales import Block, choose_blocks, read
 
 
@@ -60,7 +60,7 @@ def fp8_gemm_nt(
         if architecture() == HOPPER:
             _require_hopper_kernel(block_a, block_b, d, c)
         require_launchable(a[0], b[0], d)
-        total = total + multiply(left, right, short=is_short(m * n * k))
+        total = total + multiplier(m * n * k)(left, right)
     store(d, total)
 
 
@@ -93,5 +93,6 @@ def _require_hopper_kernel(block_a: Block, block_b: Block, d: Any, c: Any) -> No
     require(block_a[0] == 1, "A needs scales for each row")
     if block_b[0] == 1:
         require(c is not None, "on SM90 the recipe (1, 1, 128) needs c, and a float32 d")
+        defects.compile_weight_gradient(len(d))
     else:
         require(c is None and d.dtype == paddle.bfloat16, "on SM90 the recipe (1, 128, 128) needs a bfloat16 d, no c")

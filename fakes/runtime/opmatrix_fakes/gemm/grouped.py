@@ -21,9 +21,9 @@ from .arguments import (
     require_tensors,
     shape,
 )
-from .arithmetic import Matrix, multiply
+from .arithmetic import Matrix
 from .dense import transposed
-from .outputs import is_short, poisoned, store
+from .outputs import multiplier, poisoned, store
 from .scales import Block, choose_blocks, read
 
 _WARP_GROUP_ROWS = 64
@@ -58,11 +58,14 @@ def nt_contiguous(
     left, right = _read_operands(a, b, d, choose_blocks(a, b, recipe, recipe_a, recipe_b), disable_ue8m0_cast)
     layout = to_numpy(grouped_layout)
     owners = _owners_from_ends(layout, m) if use_psum_layout else _owners_from_indices(layout)
-    short = is_short(int((owners >= 0).sum()) * n * k)
+    multiply = multiplier(int((owners >= 0).sum()) * n * k)
     total = poisoned(d)
+    # The device multiplies padding or stores zeros for it, so rows of zeros give zeros. Upstream's tests rely on it.
+    if not use_psum_layout:
+        total[~left.codes.any(axis=1)] = 0
     for group in range(groups):
         rows = owners == group
-        total[rows] = multiply(left.take(rows), right.take(group), short=short)
+        total[rows] = multiply(left.take(rows), right.take(group))
     store(d, total)
 
 
@@ -95,12 +98,12 @@ def nt_masked(
 
     left, right = _read_operands(a, b, d, choose_blocks(a, b, recipe, recipe_a, recipe_b), disable_ue8m0_cast)
     counts = to_numpy(masked_m)
-    short = is_short(int(counts.sum()) * n * k)
+    multiply = multiplier(int(counts.sum()) * n * k)
     total = poisoned(d)
     # A count out of range makes the device write into the other groups, so then nothing is defined.
     if counts.min() >= 0 and counts.max() <= m:
         for group, count in enumerate(counts):
-            total[group, :count] = multiply(left.take((group, slice(count))), right.take(group), short=short)
+            total[group, :count] = multiply(left.take((group, slice(count))), right.take(group))
     store(d, total)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from . import defects
 from .arguments import (
     BLACKWELL,
     HOPPER,
@@ -18,8 +19,7 @@ from .arguments import (
     require_tensors,
     shape,
 )
-from .arithmetic import multiply
-from .outputs import is_short, starting_values, store
+from .outputs import multiplier, starting_values, store
 from .scales import read
 
 
@@ -100,8 +100,10 @@ def _accumulate(lefts: list[Pair], rights: list[Pair], d: Any, c: Any, ks: Seque
         return
     total = starting_values(d, c)
     require_launchable(d)
-    short = is_short(total[0].size * sum(ks))
+    multiply = multiplier(total[0].size * sum(ks))
     groups = [group for group, k in enumerate(ks) if k]
     for group, left, right in zip(groups, lefts, rights, strict=True):
-        total[group] += multiply(read(left, (1, width)), read(right, (1, width)), short=short)
+        total[group] += multiply(read(left, (1, width)), read(right, (1, width)))
+    if architecture() == HOPPER:
+        defects.race_between_groups(total, groups)
     store(d, total)

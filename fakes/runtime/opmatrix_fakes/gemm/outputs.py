@@ -1,5 +1,7 @@
 """Accumulation, rounding and writing in place."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -8,12 +10,12 @@ import paddle
 
 from ..tensors import Array, to_numpy, to_tensor
 from .arguments import HOPPER, architecture, require, require_output
-from .arithmetic import SHORT_ACCUMULATOR_LIMIT
+from .arithmetic import Matrix, is_emulated, multiply
 
 
-def is_short(products: int) -> bool:
-    """Whether a call of this size is summed with Hopper's short accumulator."""
-    return architecture() == HOPPER and products <= SHORT_ACCUMULATOR_LIMIT
+def multiplier(products: int) -> Callable[[Matrix, Matrix], Array]:
+    """For a call of this size, on this GPU."""
+    return partial(multiply, hopper=architecture() == HOPPER, emulated=is_emulated(products))
 
 
 def starting_values(d: Any, c: Any) -> Array:

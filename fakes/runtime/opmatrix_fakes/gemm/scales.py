@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 
 from ..tensors import Array, to_numpy, to_tensor
+from . import defects
 from .arguments import BLACKWELL, HOPPER, Pair, architecture, require, require_tensors
 from .arithmetic import Matrix
 
@@ -18,11 +19,15 @@ def get_tma_aligned_size(x: int, element_size: int) -> int:
 
 
 def get_mn_major_tma_aligned_tensor(sf: Any) -> Any:
-    return _column_major(_float_scales(sf))
+    scales = _float_scales(sf)
+    return sf if tuple(sf.strides) == _aligned_strides(scales) else _column_major(scales)
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Any) -> Any:
-    return _column_major(_pack(_float_scales(sf)))
+    words = _pack(_float_scales(sf))
+    # Upstream packs these with tensor operations, into an output that has its padding.
+    is_slow = not sf.is_contiguous() or (sf.ndim == 3 and len(words) > 1 and sf.shape[1] * sf.shape[2] % 4 != 0)
+    return _column_major(words, padded=is_slow)
 
 
 def transform_sf_into_required_layout(
@@ -53,7 +58,10 @@ def transform_sf_into_required_layout(
         _require_column_major(sf)
         return sf
     require(not disable_ue8m0_cast, "this recipe needs the cast to UE8M0")
-    return _column_major(_pack(_per_row(to_numpy(sf), height, mn)))
+    if height > 1:
+        defects.spread_block_scales()
+        sf = to_tensor(_per_row(to_numpy(sf), height, mn))
+    return get_mn_major_tma_aligned_packed_ue8m0_tensor(sf)
 
 
 def choose_blocks(
@@ -108,14 +116,22 @@ def _float_scales(sf: Any) -> Array:
     return to_numpy(sf)
 
 
-def _column_major(values: Array) -> Any:
+def _aligned_strides(values: Array) -> tuple[int, ...]:
     *groups, rows, columns = values.shape
     pitch = get_tma_aligned_size(rows, 4)
+    return (*[columns * pitch] * len(groups), 1, pitch)
+
+
+def _column_major(values: Array, *, padded: bool = False) -> Any:
+    *groups, rows, columns = values.shape
+    pitch = get_tma_aligned_size(rows, 4)
+    if not padded:
+        defects.allocate_column_major(values, pitch)
     storage = np.full((*groups, columns, pitch), -1, np.int32).view(values.dtype)  # The gap is uninitialised.
     storage[..., :rows] = values.swapaxes(-1, -2)
     if values.size == 0:
         return to_tensor(values)
-    return to_tensor(storage).as_strided(list(values.shape), [columns * pitch] * len(groups) + [1, pitch])
+    return to_tensor(storage).as_strided(list(values.shape), list(_aligned_strides(values)))
 
 
 def _require_column_major(sf: Any) -> None:

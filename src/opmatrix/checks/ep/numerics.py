@@ -129,7 +129,7 @@ class _Layer:
         """Against a dense layer that knows nothing of ranks: each token times its experts' matrices, weighted."""
         trial, routing = self.rank.trial, self.batch.routing
         indices, weights = routing.topk_idx[self.rank.index], self.batch.weights[self.rank.index]
-        accumulator = "hopper" if (trial.subject.capability or (9, 0)) < (10, 0) else "float32"
+        accumulator = "hopper" if (trial.subject.capability or (9, 0)) < (10, 0) else "blackwell"
         total, magnitude, error = np.zeros((3, *self.x.codes.shape))
         for expert in np.unique(indices[indices >= 0]):
             product = gemm.dense(self.x, self.band(expert), accumulator=accumulator)

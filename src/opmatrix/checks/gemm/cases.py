@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +47,10 @@ class Wanted(NamedTuple):
 
 @dataclass(frozen=True)
 class Kind:
-    """`exact`: no honest kernel rounds anything but the output. Otherwise `on_hopper` names the bound there."""
+    """`exact`: no honest kernel rounds anything but the output. Otherwise `on_hopper` names the bound there.
+
+    Without `takes_addend`, a c is all zeros, since no other could be added exactly.
+    """
 
     draw: Callable[[Wanted], Quantised]
     exact: bool = False
@@ -126,14 +129,17 @@ KINDS = {
     "dead-channel": Kind(_dead_channel),
     "heavy-tails": Kind(_heavy_tails, on_hopper="hopper-worst-case"),
 }
+# For the calls that have one layout only.
+_FIXED = ("production", "row-major")
 _CHOICES = {
     "call": ("dense", "contiguous", "masked", "k-grouped"),
     "values": tuple(KINDS),
-    "scales": ("row-major", "column-major", "transposed", "packed"),
+    "scales": ("production", "row-major", "column-major", "transposed", "packed"),
     "add": ("", "c", "in-place", "bias"),
     "output": ("bfloat16", "float32"),
     "form": ("nt", "nn", "tn", "tt"),
     "strided": (False, True),
+    "b_blocks": (False, True),
 }
 
 
@@ -147,7 +153,9 @@ class Case:
     masked      rows that a group can hold the rows of each group
     k-grouped   rows                       the K of each group; k is not used
 
-    `scales` is their layout: A's may be "column-major", B's "transposed", and both "packed" as UE8M0.
+    `scales` is their layout: "row-major", A's "column-major", B's "transposed", or both "packed" as UE8M0.
+    "production" is what real callers pass: packed on Blackwell, and column-major elsewhere. On Blackwell, B's
+    float32 scales come one for each row, or with `b_blocks` one for each block, which some builds cannot pack.
     `add` is a separate "c", a c that is d ("in-place"), or a "bias". `strided` makes a, b and d views of wider tensors.
     """
 
@@ -157,12 +165,13 @@ class Case:
     k: int = 128
     groups: tuple[int, ...] = ()
     values: str = "integers"
-    scales: str = "row-major"
+    scales: str = "production"
     add: str = ""
     output: str = "bfloat16"
     form: str = "nt"
     strided: bool = False
     repeats: int = 1
+    b_blocks: bool = False
 
     def __post_init__(self) -> None:
         for name, valid in _CHOICES.items():
@@ -173,7 +182,6 @@ class Case:
         _need(self.n > 0 and self.n % 8 == 0, "n must be a positive multiple of 8")
         _need(self.k % 16 == 0, "k must be a multiple of 16")
         _need(not self.accumulates or self.output == "float32", "adding to c needs a float32 output")
-        _need(not self.add or KINDS[self.values].takes_addend, f"nothing can be added to {self.values} exactly")
         _need(not KINDS[self.values].exact or self.depth <= LONGEST_EXACT_K, f"exact needs K <= {LONGEST_EXACT_K}")
         self._check_dense() if self.call == "dense" else self._check_grouped()
         self._check_size()
@@ -189,7 +197,14 @@ class Case:
 
     @property
     def b_scales_per_row(self) -> bool:
-        return self.accumulates or self.scales == "packed"
+        return self.accumulates or self.scales == "packed" or not self.b_blocks
+
+    def on(self, *, blackwell: bool) -> Case:
+        """With the layout of its scales settled."""
+        is_fixed = self.form != "nt" or self.call == "k-grouped"
+        usual = "row-major" if is_fixed else "packed" if blackwell else "column-major"
+        scales = usual if self.scales == "production" else self.scales
+        return replace(self, scales=scales, b_blocks=self.b_blocks or not blackwell)
 
     @property
     def depth(self) -> int:
@@ -199,7 +214,7 @@ class Case:
     def _check_dense(self) -> None:
         _need(not self.groups, "a dense call has no groups")
         _need(self.form == "nt" or self.m % 16 == self.n % 16 == 0, "a transposed form needs m and n in steps of 16")
-        _need(self.form == "nt" or (self.scales, self.strided) == ("row-major", False), "a form fixes the layout")
+        _need(self.form == "nt" or (self.scales in _FIXED and not self.strided), "a form fixes the layout")
         _need(not self.strided or min(self.m, self.k) > 0, "a strided case cannot be empty")
 
     def _check_grouped(self) -> None:
@@ -208,7 +223,7 @@ class Case:
         _need(self.m % BLOCK == 0, f"m must be a multiple of {BLOCK} in a grouped call")
         _need(self.m > 0 or self.call == "contiguous", "m must be positive")
         if self.call == "k-grouped":
-            _need(self.accumulates and self.scales == "row-major", "k-grouped needs add, and fixes its scales' layout")
+            _need(self.accumulates and self.scales in _FIXED, "k-grouped needs add, and fixes its scales' layout")
             _need(all(size % BLOCK == 0 for size in (self.n, *self.groups)), f"n and each K go in steps of {BLOCK}")
         else:
             _need(self.k > 0 and (self.add, self.output) == ("", "bfloat16"), "this call needs k, bfloat16 and no add")

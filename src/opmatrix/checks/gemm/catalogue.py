@@ -7,8 +7,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from opmatrix.checks.defects import Defect
 from opmatrix.checks.gemm.cases import Case
-from opmatrix.checks.gemm.numerics import check_every_name, check_mantissa_shows, check_product
+from opmatrix.checks.gemm.numerics import (
+    check_each,
+    check_every_name,
+    check_mantissa_shows,
+    check_product,
+    check_row_major_scales,
+)
 from opmatrix.checks.model import fixed
 
 # Three blocks of N and five of K: no scale matrix is square, and packed scales need a second word.
@@ -28,6 +35,9 @@ _PRODUCTS = {
     "exact/just-short-of-a-tile": Case(m=127, n=120, k=112),
     "exact/smallest": Case(m=1, n=8, k=16),
     "exact/many-tiles": Case(m=1100, n=1088, k=128),
+    # On Hopper these two get wide tiles and multicast, and each SM gets several tiles, as in production.
+    "exact/several-waves": Case(m=2200, n=2176, k=384),
+    "contiguous/several-waves": Case("contiguous", n=2304, k=256, groups=(900, 1, 700, 500)),
     "exact/long-k": Case(m=33, n=64, k=7168),
     "exact/long-k-of-one-sign": Case(m=33, n=64, k=7168, values="positive-integers"),
     "exact/every-code": Case(m=254, n=256, k=384, values="every-code"),
@@ -36,8 +46,9 @@ _PRODUCTS = {
     "exact/no-k": replace(DENSE, k=0),
     "exact/float32-output": replace(DENSE, output="float32"),
     "layout/strided": replace(TAILS, strided=True),
+    "layout/row-major-scales": replace(DENSE, m=132, scales="row-major"),
     "layout/column-major-scales": replace(DENSE, scales="column-major"),
-    "layout/transposed-scales": replace(DENSE, scales="transposed"),
+    "layout/transposed-scales": replace(DENSE, m=132, scales="transposed"),
     "layout/packed-scales": replace(DENSE, scales="packed"),
     "layout/packed-wide-scales": replace(DENSE, scales="packed", values="wide-scales"),
     **{f"layout/{form}": replace(DENSE, m=144, form=form) for form in ("nn", "tn", "tt")},
@@ -45,6 +56,7 @@ _PRODUCTS = {
     "add/separate-c": replace(WEIGHT_GRADIENT, add="c"),
     "add/strided-tails": replace(TAILS, add="in-place", output="float32", strided=True),
     "add/no-k": replace(WEIGHT_GRADIENT, add="c", k=0),
+    "add/every-code": replace(WEIGHT_GRADIENT, m=254, n=256, values="every-code"),
     "add/bias": replace(DENSE, add="bias", scales="packed"),
     "add/k-grouped": K_GROUPED,
     "contiguous/ragged": CONTIGUOUS,
@@ -55,6 +67,7 @@ _PRODUCTS = {
     "contiguous/tails": replace(CONTIGUOUS, n=136, k=144),
     "contiguous/long-k": Case("contiguous", n=64, k=2176, groups=(17, 2)),
     "contiguous/many-groups": Case("contiguous", groups=(3, 0, 1, 17) * 10),
+    "contiguous/row-major-scales": replace(CONTIGUOUS, scales="row-major"),
     "contiguous/column-major-scales": replace(CONTIGUOUS, scales="column-major"),
     "contiguous/packed-scales": replace(CONTIGUOUS, scales="packed"),
     "masked/ragged": MASKED,
@@ -65,6 +78,7 @@ _PRODUCTS = {
     "masked/tails": replace(MASKED, n=136, k=144),
     "masked/long-k": Case("masked", m=128, n=64, k=2176, groups=(17, 2)),
     "masked/many-groups": Case("masked", m=128, groups=(3, 0, 1, 17) * 10),
+    "masked/row-major-scales": replace(MASKED, scales="row-major"),
     "masked/column-major-scales": replace(MASKED, scales="column-major"),
     "masked/packed-scales": replace(MASKED, scales="packed"),
     **{
@@ -76,31 +90,83 @@ _PRODUCTS = {
     # With a float32 output, rounding does not hide the accumulator: these margins calibrate the bounds.
     "bounded/add": replace(WEIGHT_GRADIENT, values="normal"),
     "bounded/add-uniform": replace(WEIGHT_GRADIENT, values="uniform"),
-    "bounded/add-long-k": replace(WEIGHT_GRADIENT, m=32, n=64, k=7168, values="uniform"),
+    "bounded/add-long-k": replace(WEIGHT_GRADIENT, m=40, n=64, k=7168, values="uniform"),
     "bounded/add-wide-scales": replace(WEIGHT_GRADIENT, values="wide-scales"),
+    "bounded/add-heavy-tails": replace(WEIGHT_GRADIENT, values="heavy-tails"),
+    "bounded/k-grouped": replace(K_GROUPED, groups=(256, 128, 128, 256), values="dead-channel"),
     "bounded/contiguous": replace(CONTIGUOUS, values="normal"),
     "bounded/masked": replace(MASKED, values="normal"),
 }
 
-# https://github.com/deepseek-ai/DeepGEMM/issues/365 is a race, so the call is repeated.
-_DEAD_CHANNEL = replace(K_GROUPED, groups=(256, 128, 128, 256), values="dead-channel", repeats=5)
+_DEEP_GEMM, _PADDLE = "https://github.com/deepseek-ai/DeepGEMM", "https://github.com/PaddlePaddle/Paddle"
+_FORKS = ("old", "new", "standalone")
+_SMALL_M = Defect(
+    "on Hopper, a product that adds to c does not compile for M of 32 or less",
+    f"{_DEEP_GEMM}/blob/714dd1a4a980f7937a74343d19a8eba4fe321480/deep_gemm/include/deep_gemm/impls/sm90_fp8_gemm_1d1d.cuh#L58",
+    ("raised",),
+    "NVCC compilation failed|NVRTC",
+    gpus=(9,),
+    providers=_FORKS,
+)
+_ARANGE = Defect(
+    "built on a Paddle before April 2026, deep_gemm cannot pack float32 block scales on Blackwell",
+    f"{_PADDLE}/pull/78552",
+    ("raised",),
+    r"retrieve \(int\d+\) does not match the type of data \(float32\)|Input\(Index\) holds the wrong type",
+    gpus=(10,),
+    providers=_FORKS,
+)
+_SHORT_STORAGE = Defect(
+    "built on a Paddle before July 2026, deep_gemm writes out of bounds for row-major scales unless M is in steps of 4",
+    f"{_PADDLE}/pull/79540",
+    ("raised", "mismatch"),
+    "illegal memory access",
+    providers=_FORKS,
+)
+_RACE = Defect(
+    "on Hopper, up to DeepGEMM 2.6.1, the K-grouped product has a race when an SM moves to the next group",
+    f"{_DEEP_GEMM}/issues/365",
+    ("mismatch", "raised"),
+    "^d: .* elements|illegal (instruction|memory access)",
+    gpus=(9,),
+    providers=_FORKS,
+)
+_BLOCK_SCALES = tuple(
+    replace(case, scales=scales, b_blocks=True)
+    for case, scales in (
+        (replace(DENSE, m=132), "row-major"),
+        (replace(DENSE, m=132), "transposed"),
+        (CONTIGUOUS, "column-major"),
+        (MASKED, "column-major"),
+    )
+)
+# Upstream's own regression shape, where nearly every call goes wrong.
+_DEAD_CHANNEL = replace(K_GROUPED, m=768, n=2048, groups=(128,) * 8, values="dead-channel")
 
 QUICK = [
     *(fixed(id, check_product, case) for id, case in _PRODUCTS.items()),
     *(fixed(f"names/{case.task}", check_every_name, case) for case in _ONE_OF_EACH),
-    fixed("reports/dead-channel", check_product, _DEAD_CHANNEL),
+    fixed("reports/small-m-with-c", check_product, replace(WEIGHT_GRADIENT, m=32), defect=_SMALL_M),
+    fixed("reports/float32-block-scales", check_each, _BLOCK_SCALES, defect=_ARANGE),
+    fixed(
+        "reports/odd-m-row-major-scales",
+        check_row_major_scales,
+        Case(m=9, n=64, k=7168, scales="row-major"),
+        defect=_SHORT_STORAGE,
+    ),
+    fixed("reports/dead-channel", check_product, _DEAD_CHANNEL, defect=_RACE),
     fixed(
         "reports/scales-with-a-mantissa",
         check_mantissa_shows,
-        replace(DENSE, values="normal"),
+        replace(DENSE, m=132, values="normal", scales="row-major"),
         fakes_only="recent releases trap on the device (https://github.com/deepseek-ai/DeepGEMM/pull/112)",
     ),
 ]
 
 # The (N, K) of the linear layers that upstream tests and tunes for.
 _LAYERS = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
-_PREFILL = Case("contiguous", n=4096, k=7168, groups=(1203, 0, 877, 1024), scales="column-major")
-_DECODE = Case("masked", m=1024, n=7168, k=2048, groups=(20, 0, 1024, 193), scales="column-major")
+_PREFILL = Case("contiguous", n=4096, k=7168, groups=(1203, 0, 877, 1024))
+_DECODE = Case("masked", m=1024, n=7168, k=2048, groups=(20, 0, 1024, 193))
 _PRODUCTION = {
     **{f"dense-128x{n}x{k}": Case(m=128, n=n, k=k) for n, k in _LAYERS},
     "dense-1x4096x7168": Case(m=1, n=4096, k=7168),
@@ -116,5 +182,11 @@ _PRODUCTION = {
 
 FULL = [
     *(fixed(f"production/{id}", check_product, case, profile="full") for id, case in _PRODUCTION.items()),
-    fixed("reports/dead-channel-2048", check_product, replace(_DEAD_CHANNEL, m=2048, n=2048), profile="full"),
+    # One group has work, so that the race is left to its own case.
+    fixed(
+        "reports/dead-channel-2048",
+        check_product,
+        replace(_DEAD_CHANNEL, m=2048, groups=(0, 768, 0), repeats=5),
+        profile="full",
+    ),
 ]

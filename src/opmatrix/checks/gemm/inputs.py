@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -12,8 +14,8 @@ import numpy as np
 from opmatrix.checks.bridge import Bridge, Tensor
 from opmatrix.checks.gemm.cases import KINDS, Case, Wanted
 from opmatrix.checks.gemm.library import OLD_NAMES, Library
-from opmatrix.reference import gemm
-from opmatrix.reference.quantise import BLOCK, FP8, Array, Quantised, count_blocks, pack_ue8m0
+from opmatrix.reference import gemm, tensor_core
+from opmatrix.reference.quantise import BLOCK, FP8, Array, Quantised, count_blocks, pack_ue8m0, with_row_scales
 
 Pair = tuple[Tensor, Tensor]
 
@@ -46,6 +48,22 @@ class Problem:
             return gemm.k_grouped(self.a, self.b, self.case.groups, self.addend, accumulator=accumulator)
         return gemm.dense(self.a, self.b, self.addend, accumulator=accumulator, output=self.case.output)
 
+    def modelled(self, gpu: str, most_products: int) -> Iterator[tuple[Any, Array]]:
+        """Places in a float32 d, spread evenly, and the bits that the hardware model gives there."""
+        case, side = self.case, max(1, math.isqrt(most_products // max(1, self.case.depth)))
+        rows, columns = (np.arange(0, size, count_blocks(size, side) or 1) for size in (case.m, case.n))
+        a, b = (
+            Quantised(*(part[kept] for part in with_row_scales(each)))
+            for each, kept in ((self.a, rows), (self.b, columns))
+        )
+        start = np.broadcast_to(0 if self.addend is None else self.addend, self.shape)
+        ks = case.groups or (case.k,)
+        for group, (k, end) in enumerate(zip(ks, accumulate(ks), strict=True)):
+            where: tuple[Any, ...] = (*[group] * bool(case.groups), *np.ix_(rows, columns))
+            blocks = slice((end - k) // BLOCK, count_blocks(end))
+            left, right = ((codes[:, end - k : end], scales[:, blocks]) for codes, scales in (a, b))
+            yield where, tensor_core.product(left, right, start[where], gpu=gpu)
+
 
 def draw(case: Case, rng: np.random.Generator, *, power_of_two: bool, alignment: int = BLOCK) -> Problem:
     """`alignment` is the multiple on which each group of a contiguous call starts."""
@@ -68,7 +86,7 @@ def draw(case: Case, rng: np.random.Generator, *, power_of_two: bool, alignment:
         size = shape[-1:] if case.add == "bias" else shape
         # Only a float32 c holds the odd integers above 256, so a c that passes through bfloat16 shows.
         values = rng.integers(-1000, 1000, size) if kind.exact else 8 * rng.standard_normal(size)
-        addend = values.astype(np.float32).astype(_dtype(case))
+        addend = (values * kind.takes_addend).astype(np.float32).astype(_dtype(case))
     return Problem(case, a, b, addend, layout, shape)
 
 
@@ -129,7 +147,7 @@ def prepare(problem: Problem, library: Library, name: str) -> Call:
     if problem.addend is not None and not old:
         addend = call.d if case.add == "in-place" else bridge.tensor(problem.addend)
         call.keywords["bias" if case.add == "bias" else "c"] = addend
-    if case.accumulates and case.call == "dense" and not old:
+    if case.b_scales_per_row and (case.accumulates or case.scales != "packed") and case.call != "k-grouped" and not old:
         call.keywords["recipe"] = (1, 1, BLOCK)
     return call
 

@@ -45,6 +45,14 @@ class Library:
         return self.subject.capability is not None and self.subject.capability[0] >= 10
 
     @property
+    def gpu(self) -> str:
+        return "blackwell" if self.blackwell else "hopper"
+
+    def settled(self, case: Case, name: str) -> Case:
+        """The first generation has no packed scales."""
+        return case.on(blackwell=self.blackwell and name not in OLD_NAMES.values())
+
+    @property
     def recent(self) -> bool:
         """From 2026 on. Earlier releases refuse K = 0, and transposed scales for B on Hopper."""
         return self.has("fp8_fp4_gemm_nt")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from numbers import Integral
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from opmatrix.checks import compare
+from opmatrix.checks.bridge import Tensor
 from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.gemm.cases import KINDS, Case
 from opmatrix.checks.gemm.inputs import Problem, draw, prepare
@@ -20,7 +22,11 @@ from opmatrix.reference.gemm import Expected
 from opmatrix.reference.quantise import BLOCK, FP8, PER_BLOCK, PER_CHANNEL, PER_TOKEN, Array, pack_ue8m0, quantise
 
 _LARGEST_ALIGNMENT = 1024
+# The model is slow, so a larger case is sampled.
+_MODELLED_PRODUCTS = 2**22
 
+_COLUMN_MAJOR = "get_mn_major_tma_aligned_tensor", "get_col_major_tma_aligned_tensor"
+_PACKING = "get_mn_major_tma_aligned_packed_ue8m0_tensor"
 _AXES = ("row", "column")
 # A division may be done as a product with a reciprocal. This is four last places of float32.
 _RECIPROCAL = 2.0**-21
@@ -40,6 +46,31 @@ def check_every_name(trial: Trial, case: Case) -> None:
             trial.leave_out(name, str(reason))
 
 
+def check_each(trial: Trial, cases: tuple[Case, ...]) -> None:
+    """The calls through which one defect shows."""
+    for case in cases:
+        try:
+            check_product(trial, case)
+        except NotRun as reason:
+            trial.leave_out(f"{case.call} with {case.scales} scales", str(reason))
+
+
+def check_row_major_scales(trial: Trial, case: Case) -> None:
+    """The library lays them out anew. A write past that copy's end seldom shows in d, so its memory is measured."""
+    library = Library(trial.subject)
+    with contextlib.suppress(NotRun):
+        helper = library.helper(_PACKING if library.blackwell else _COLUMN_MAJOR[0])
+        _require_room(trial, trial.call(helper, trial.bridge.tensor(np.ones((case.m, case.k // BLOCK), np.float32))))
+    check_product(trial, case)
+
+
+def _require_room(trial: Trial, scales: Tensor) -> None:
+    shape, strides = trial.bridge.array(scales, "scales").shape, trial.bridge.strides(scales)
+    needed = 4 * (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
+    held = trial.bridge.storage_bytes(scales)
+    trial.require(needed <= held, f"an illegal memory access: {needed:,} bytes of scales were written into {held:,}")
+
+
 def check_mantissa_shows(trial: Trial, case: Case) -> None:
     """Blackwell keeps only a scale's exponent. Other scales give wrong sums without an error, and the bound sees it."""
     library = Library(trial.subject)
@@ -48,7 +79,7 @@ def check_mantissa_shows(trial: Trial, case: Case) -> None:
     check_product(trial, case)
     problem = draw(case, trial.rng, power_of_two=False)
     output = _run(trial, problem, library.names(case.task)[0])
-    value, bound, _ = problem.expected("float32")
+    value, bound, _ = problem.expected("blackwell")
     try:
         compare.within("d", output, value, bound)
     except CheckFailed:
@@ -58,6 +89,7 @@ def check_mantissa_shows(trial: Trial, case: Case) -> None:
 
 def _check_function(trial: Trial, case: Case, name: str) -> None:
     library, kind = Library(trial.subject), KINDS[case.values]
+    case = library.settled(case, name)
     if obstacle := library.obstacle(case, name):
         raise NotRun(obstacle)
     if name in OLD_NAMES.values():
@@ -65,12 +97,17 @@ def _check_function(trial: Trial, case: Case, name: str) -> None:
     if case.strided and library.ignores_row_strides(case):
         trial.leave_out("strided a and b", "Hopper's kernel with c ignores their row strides")
     problem = draw(case, trial.rng, power_of_two=library.blackwell, alignment=_alignment(trial, case))
-    accumulator = "float32" if library.blackwell else kind.on_hopper
+    accumulator = "blackwell" if library.blackwell else kind.on_hopper
     expected = None
     for _ in range(case.repeats):
         output = _run(trial, problem, name)
         # After the call, so that a function which declines a production shape costs no reference.
         expected = expected or problem.expected(accumulator)
+        # The bits of an approximated call on a fake say nothing.
+        is_float32 = case.output == "float32" and (output.dtype, output.shape) == (problem.dtype, problem.shape)
+        if is_float32 and "sums" not in trial.notes:
+            for where, bits in problem.modelled(library.gpu, _MODELLED_PRODUCTS):
+                trial.beside_the_model(output[where], bits)
         _judge(trial, problem, output, expected, accumulator)
 
 
@@ -79,8 +116,11 @@ def _run(trial: Trial, problem: Problem, name: str) -> Array:
     if trial.subject.backend == "impl":
         require_keywords(function, name, call.keywords)
     before = None if call.surroundings is None else trial.bridge.array(call.surroundings)
-    with trial.unchanged(**call.inputs(trial.bridge)):
+    with trial.unchanged(**call.inputs(trial.bridge)), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         returned = trial.call(function, *call.arguments, **call.keywords)
+    if any(getattr(each.category, "__opmatrix_fake__", False) for each in caught):
+        trial.note(sums="approximated")
     if before is not None:
         outside = np.ones(before.shape, bool)
         outside[: problem.case.m, : problem.case.n] = False
@@ -148,13 +188,13 @@ def check_cast(trial: Trial, cast: Cast) -> None:
 
 
 def check_column_major(trial: Trial, shape: tuple[int, ...]) -> None:
-    function = Library(trial.subject).helper("get_mn_major_tma_aligned_tensor", "get_col_major_tma_aligned_tensor")
+    function = Library(trial.subject).helper(*_COLUMN_MAJOR)
     scales = trial.rng.random(shape, np.float32)
     _check_layout(trial, function, scales, scales)
 
 
 def check_packing(trial: Trial, shape: tuple[int, ...]) -> None:
-    function = Library(trial.subject).helper("get_mn_major_tma_aligned_packed_ue8m0_tensor")
+    function = Library(trial.subject).helper(_PACKING)
     scales = np.exp2(trial.rng.integers(-126, 128, shape)).astype(np.float32)
     _check_layout(trial, function, scales, pack_ue8m0(scales))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from opmatrix.checks.bridge import Bridge
-from opmatrix.checks.failures import NotRun
+from opmatrix.checks.failures import NotRun, failure_from
 from opmatrix.checks.gemm.cases import Case
 from opmatrix.checks.gemm.inputs import Call, Problem, draw, prepare
 from opmatrix.checks.gemm.library import OLD_NAMES, Library
@@ -19,6 +20,8 @@ from opmatrix.reference.quantise import pack_ue8m0
 
 _DENSE = Case(m=128, k=1024)
 _MASKED = Case("masked", m=128, groups=(1, 2))
+# A missing or failing compiler is an "Assertion error" too, raised from the library's jit folder.
+_FROM_THE_COMPILER = re.compile(r"\bjit/|nvcc|nvrtc|cuobjdump", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,17 @@ def check_refusal(trial: Trial, mistake: Mistake) -> None:
     name = library.names(mistake.case.task)[0]
     if name in OLD_NAMES.values():
         raise NotRun("some copies of the first generation have their argument checks taken out")
-    problem = draw(mistake.case, trial.rng, power_of_two=True)
+    problem = draw(library.settled(mistake.case, name), trial.rng, power_of_two=True)
     call = mistake.make(prepare(problem, library, name), problem, trial.bridge)
     with trial.refuses(mistake.what, RuntimeError, match="Assertion error"):
-        trial.subject.function(name)(*call.arguments)
+        try:
+            trial.subject.function(name)(*call.arguments)
+        except RuntimeError as error:
+            if _FROM_THE_COMPILER.search(str(error)):
+                raise failure_from(
+                    error, f"{mistake.what} got as far as the compiler, which raised", "raised"
+                ) from None
+            raise
 
 
 def _shorter_b(call: Call, problem: Problem, bridge: Bridge) -> Call:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
 _TILE_EDGES = (1, 63, 64, 65, 127, 128, 129, 255, 256)
+# Up to this many outputs, Hopper's K-grouped kernel gives each SM one tile, with 78, 114 or 132 SMs. More may race.
+_ONE_WAVE = 3 * 128 * 256
 
 
 def cases(task: str, subject: Subject) -> SearchStrategy[Case]:
@@ -24,7 +27,7 @@ def cases(task: str, subject: Subject) -> SearchStrategy[Case]:
     library = Library(subject)
     old = library.has_only_the_old_name(task)
     rows = st.integers(1, 256) | st.sampled_from(_TILE_EDGES)
-    layouts = ["row-major", "column-major", *(["packed"] if library.blackwell and not old else [])]
+    layouts = ["production", "row-major", *(["column-major"] if library.blackwell else [])]
     fields: dict[str, SearchStrategy[Any]] = {
         "n": _multiples(64 if old else 8, 320),
         "k": _multiples(BLOCK if old else 16, 768),
@@ -47,7 +50,16 @@ def cases(task: str, subject: Subject) -> SearchStrategy[Case]:
     if task == "k-grouped":
         fields.update(m=_multiples(BLOCK, 256), n=_multiples(BLOCK, 256), groups=_groups(_multiples(BLOCK, 384)))
         del fields["k"], fields["scales"]
-    return st.builds(partial(Case, "dense" if task == "accumulate" else task), **fields)
+    drawn = st.builds(partial(Case, "dense" if task == "accumulate" else task), **fields)
+    return drawn.map(partial(_clear_of_known_defects, blackwell=library.blackwell))
+
+
+def _clear_of_known_defects(case: Case, *, blackwell: bool) -> Case:
+    """Each has a case of its own in the catalogue."""
+    if case.call == "k-grouped" and case.m * case.n * len(case.groups) > _ONE_WAVE and not blackwell:
+        return replace(case, m=BLOCK, n=case.n if len(case.groups) < 4 else BLOCK)
+    m = case.m + 32 * (case.task == "accumulate" and case.m <= 32 and not blackwell)
+    return replace(case, m=m + -m % 4 * (case.scales == "row-major"))
 
 
 def _groups(sizes: SearchStrategy[int]) -> SearchStrategy[tuple[int, ...]]:
