@@ -18,6 +18,7 @@ GROUPS = {
     "scan": harness.scan,
     "inject": harness.injection,
     "startup": harness.startup,
+    "tensor-cores": references.fake_gemm,
     "attention": references.attention,
     "gemm": references.gemm,
 }

@@ -1,14 +1,17 @@
-"""The references, bounds included, against plain float64 NumPy."""
+"""The references, bounds included, and the fake tensor cores, against plain NumPy."""
 
 from __future__ import annotations
 
 import tracemalloc
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 
 from benchmarks.measure import Row, medians
+from opmatrix.checks.subject import open_subject
+from opmatrix.checks.target import Target
 from opmatrix.reference import attention as attention_reference
 from opmatrix.reference import gemm as gemm_reference
 from opmatrix.reference import masks
@@ -34,6 +37,26 @@ def gemm() -> Iterator[Row]:
     left, right = dequantise(a), dequantise(b)
     ours, matmul = medians(lambda: gemm_reference.dense(a, b), lambda: left @ right.T, rounds=7)
     yield Row("GEMM reference", ours, matmul, 2)
+
+
+def fake_gemm() -> Iterator[Row]:
+    """Against the least that an emulation must do in NumPy: write down each product."""
+    m, n, k = 256, 512, 1024
+    rng, products = np.random.default_rng(0), np.empty((32, 64, 256), np.float32)
+    operands = [quantise(rng.standard_normal((rows, k)), power_of_two=True) for rows in (m, n)]
+    left, right = (rng.random(shape, np.float32) for shape in ((32, 64, 1), (32, 1, 256)))
+
+    def each_product() -> None:
+        for _ in range(m * n * k // products.size):
+            np.multiply(left, right, out=products)
+
+    for host in ("sm90", "sm100"):
+        with open_subject(Target("deep_gemm", "fake", host=host)) as subject:
+            a, b = (tuple(map(subject.bridge.tensor, operand)) for operand in operands)
+            d = subject.bridge.tensor(np.zeros((m, n), np.float32))
+            call = partial(subject.value.fp8_gemm_nt, a, b, d, c=d, recipe=(1, 1, 128))
+            ours, baseline = medians(call, each_product, rounds=7)
+        yield Row(f"fake GEMM on {host}, {m * n * k / ours / 1e9:.2f} G products/s", ours, baseline, 6)
 
 
 def _reference(tokens: int, mask: masks.Mask) -> Callable[[], object]:

@@ -61,8 +61,8 @@ def fails_now_and_then(honest):
 
 SCALED = "np.outer(a.scales[:, start // a.width], b.scales[:, start // b.width])"
 WIDENED = "to_numpy(codes).astype(np.float32)"
-DONE = "    return total\n"
-ADDED = "total += block"
+DONE = "    return total\n\n\ndef _on_hopper"
+ADDED = "total = _add_with_one_rounding(total, block * scales)"
 BFLOAT16 = '.astype("bfloat16").astype(np.float32)'
 ROUNDED = "    rounded = values.astype("
 
@@ -75,7 +75,12 @@ BUGS = [
         "exact/dense",
         "sm90",
     ),
-    arithmetic("one A scale doubled", ADDED, f"block[-1:] *= 1 + (start == 0); {ADDED}", "exact/dense"),
+    arithmetic(
+        "one A scale doubled",
+        SCALED,
+        f"{SCALED} * (1 + (start == 0) * (np.arange(len(a.codes))[:, None] == 5))",
+        "exact/dense",
+    ),
     scales(
         "B scales read transposed",
         "_per_row(to_numpy(laid_out), block[0], rows)",
@@ -92,8 +97,8 @@ BUGS = [
         f"    values[..., 64:72, 8:16] = to_numpy(d)[..., 64:72, 8:16]\n{ROUNDED}",
         "exact/dense",
     ),
-    arithmetic("gain of 1 percent", DONE, "    return total * np.float32(1.01)\n", "exact/dense", "sm90"),
-    arithmetic("block sums carried in bfloat16", ADDED, f"total = (total + block){BFLOAT16}", "exact/dense", "sm90"),
+    arithmetic("gain of 1 percent", DONE, f"    total *= np.float32(1.01)\n{DONE}", "exact/dense", "sm90"),
+    arithmetic("block sums carried in bfloat16", ADDED, f"{ADDED}{BFLOAT16}", "exact/dense", "sm90"),
     outputs(
         "output truncated",
         ROUNDED,
@@ -111,16 +116,37 @@ BUGS = [
     arithmetic(
         "short accumulator never promoted",
         ADDED,
-        f"{ADDED}; total = np.trunc(total / _last_place(total)) * _last_place(total)",
+        f"{ADDED}; total = (total.view(np.int32) & -1024).view(np.float32)",
         "exact/long-k-of-one-sign",
         "sm90",
     ),
-    arithmetic("accumulator of 11 bits", "_FRACTION_BITS = 13", "_FRACTION_BITS = 10", "bounded/add-uniform", "sm90"),
+    arithmetic("accumulator of 11 bits", "(13, 13), (25, 23)", "(10, 10), (25, 23)", "bounded/add-uniform", "sm90"),
     arithmetic("scales rounded to bfloat16", SCALED, SCALED + BFLOAT16, "bounded/wide-scales", "sm90"),
     arithmetic("scales multiplied in float16", SCALED, f"{SCALED}.astype(np.float16)", "bounded/wide-scales"),
-    arithmetic("block sums held in float16", "block *= ", "block = block.astype(np.float16) * ", "exact/saturated"),
+    arithmetic(
+        "block sums held in float16",
+        "block * scales",
+        "block.astype(np.float16).astype(float) * scales",
+        "exact/saturated",
+        "sm90",
+    ),
+    arithmetic("Blackwell with Hopper's accumulator", "(13, 13), (25, 23)", "(13, 13), (13, 13)", "bounded/add"),
+    dense(
+        "subnormal codes flushed when adding to c",
+        "        require_launchable(a[0], b[0], d)\n",
+        "        left.codes[(abs(left.codes) < 2**-6) & (c is not None)] = 0\n",
+        "add/every-code",
+        "sm90",
+    ),
+    grouped(
+        "tiles of a second wave skipped",
+        "    store(d, total)\n\n\ndef nn",
+        "    total[1408:, 2112:] = 0\n    store(d, total)\n\n\ndef nn",
+        "contiguous/several-waves",
+        "sm90",
+    ),
     arithmetic("small scales clamped", SCALED, f"np.maximum({SCALED}, 1e-20)", "bounded/tiny", "sm90"),
-    arithmetic("sums clamped", DONE, "    return total.clip(-1e25, 1e25)\n", "bounded/huge"),
+    arithmetic("sums clamped", DONE, f"    total = total.clip(-1e25, 1e25)\n{DONE}", "bounded/huge"),
     scales("subnormal codes flushed", WIDENED, f"{WIDENED} * (abs({WIDENED}) >= 2**-6)", "exact/every-code"),
     scales("codes clamped at 240", WIDENED, f"{WIDENED}.clip(-240, 240)", "exact/every-code", "sm90"),
     arithmetic(
@@ -141,7 +167,7 @@ BUGS = [
         "last block of N takes the scale before it",
         "np.arange(rows) // height, :]",
         "np.minimum(np.arange(rows) // height, max(rows // height - 1, 0)), :]",
-        "exact/tails",
+        "reports/float32-block-scales",
     ),
     scales(
         "packed bytes read from the top",
@@ -182,8 +208,8 @@ BUGS = [
     Bug("a separate c overwritten", wrap=replacing("fp8_gemm_nt", adds_into_c_too), first="add/separate-c"),
     dense(
         "bias added after rounding",
-        "total + multiply(left, right, short=is_short(m * n * k))",
-        f"total + (lambda p: p if bias is None else p{BFLOAT16})(multiply(left, right, short=False))",
+        "total + multiplier(m * n * k)(left, right)",
+        f"total + (lambda p: p if bias is None else p{BFLOAT16})(multiplier(m * n * k)(left, right))",
         "add/bias",
     ),
     dense("nothing written for K of zero", "if m == 0 or n == 0:", "if 0 in (m, n, k):", "exact/no-k"),
@@ -193,7 +219,7 @@ BUGS = [
         "range(len(lefts))",
         "add/k-grouped",
     ),
-    Bug("a race after a dead channel", wrap=fails_now_and_then, host="sm90", first="reports/dead-channel"),
+    Bug("a race after a dead channel", wrap=fails_now_and_then, host="sm90", first="bounded/k-grouped"),
     # Groups
     grouped(
         "empty group shifts the weights",
@@ -258,8 +284,8 @@ BUGS = [
     casts("floor on the peak too high", "np.float32(1e-4)", "np.float32(1e-3)", "helpers"),
     scales(
         "scales aligned to 8 rows",
-        "pitch = get_tma_aligned_size(rows, 4)\n    storage",
-        "pitch = rows + -rows % 8\n    storage",
+        "return x + -x % (16 // element_size)",
+        "return x + -x % (32 // element_size)",
         "helpers",
     ),
 ]

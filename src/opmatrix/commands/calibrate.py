@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from opmatrix.checks import lanes
 from opmatrix.checks.display import Progress, print_summary
@@ -48,9 +50,10 @@ def run(arguments: argparse.Namespace) -> Record:
         for operator, own in chosen.items()
     }
     settings = Settings(seed=arguments.seed, examples=_EXAMPLES, shrink=False)
-    # Every core has a process of its own.
-    threads = dict.fromkeys(("TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS"), "1")
-    driver = Driver(Plan("calibrate", checks, settings, check_timeout=arguments.timeout / 2), {**threads, **os.environ})
+    # Every core has a process of its own. They share one cache of kernels, which a second run finds again.
+    cache = Path(tempfile.gettempdir(), f"opmatrix-torchinductor-{os.getuid()}")
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_CACHE_DIR": str(cache)}
+    driver = Driver(Plan("calibrate", checks, settings, check_timeout=arguments.timeout / 2), {**env, **os.environ})
     results: list[Result] = []
     with saving(arguments) as save, Progress(out, _NAME_WIDTH) as progress:
         save(driver.record(results))

@@ -1,41 +1,9 @@
 """The path that real kernels take, through both fronts, on a mock of Paddle that claims GPUs (tests/toy/host)."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-from types import SimpleNamespace
-
 import pytest
 
 from opmatrix.checks.pytest_front import environment_of_worker
-
-TESTS = Path(__file__).parents[2]
-CHECK = ["opmatrix", "check", "--provider", "paddle"]
-PYTEST = ["pytest", "-m", "gpu", "tests/gpu", "-q", "-p", "no:cacheprovider", "--provider", "paddle"]
-FRONTS = pytest.mark.parametrize("front", [CHECK, PYTEST], ids=["check", "pytest"])
-
-
-@pytest.fixture
-def on_host(tmp_path):
-    def on_host(front, *words, gpus=1, trouble="", **variables):
-        file = tmp_path / "record.json"
-        env = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(map(str, [TESTS / "toy" / "host", TESTS, tmp_path])),
-            "TOY_GPUS": str(gpus),
-            "TOY_TROUBLE": trouble,
-            **variables,
-        }
-        option = "--json" if front is CHECK else "--record"
-        argv = [sys.executable, "-m", *front, *words, f"{option}={file}"]
-        done = subprocess.run(argv, env=env, cwd=TESTS.parent, text=True, capture_output=True, timeout=300)
-        record = json.loads(file.read_text()) if file.exists() else {"results": []}
-        results = {result["name"]: result for result in record["results"]}
-        return SimpleNamespace(status=done.returncode, text=done.stdout + done.stderr, record=record, results=results)
-
-    return on_host
+from toy.running import CHECK, FRONTS, PYTEST
 
 
 @FRONTS

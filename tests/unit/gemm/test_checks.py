@@ -60,6 +60,7 @@ def test_the_first_generation_gets_only_what_it_can_take(kernel):
     assert having("passed", results) == {
         *(f"names/{task}" for task in ("dense", "accumulate", "contiguous", "masked", "k-grouped")),
         "add/in-place",
+        "add/every-code",
         "add/k-grouped",
     }
     assert not having("failed", results)

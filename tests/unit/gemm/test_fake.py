@@ -48,16 +48,16 @@ def on():
 @pytest.mark.parametrize(("host", "expected"), [("sm90", 65536), ("sm100", 65536 + 127 * 4)])
 def test_only_hopper_drops_products_14_bits_below_the_largest(on, host, expected):
     bench = on(host)
-    pair = bench.tensors((np.tile([256] + [2] * 127, (8, 1)).astype(FP8), np.ones((8, 1), np.float32)))
-    d = bench.zeros(8, 8, dtype=np.float32)
+    pair = bench.tensors((np.tile([256] + [2] * 127, (40, 1)).astype(FP8), np.ones((40, 1), np.float32)))
+    d = bench.zeros(40, 40, dtype=np.float32)
 
     bench.library.fp8_gemm_nt(pair, pair, d, c=d, recipe=(1, 1, 128))
 
     assert (bench.numbers(d) == expected).all()
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(512, 65536), (513, 65536 + 127 * 4)])
-def test_the_short_accumulator_is_emulated_up_to_2_to_the_26_products(on, rows, expected):
+@pytest.mark.parametrize(("rows", "expected"), [(2048, 65536), (2052, 65536 + 127 * 4)])
+def test_a_call_above_the_size_limit_says_that_it_was_approximated(on, recwarn, rows, expected):
     bench = on("sm90")
     a, b = (
         bench.tensors((np.tile([256] + [2] * 127, (count, 1)).astype(FP8), np.ones((count, 1), np.float32)))
@@ -68,6 +68,18 @@ def test_the_short_accumulator_is_emulated_up_to_2_to_the_26_products(on, rows, 
     bench.library.fp8_gemm_nt(a, b, d, c=d, recipe=(1, 1, 128))
 
     assert (bench.numbers(d) == expected).all()
+    assert any("approximated" in str(each.message) for each in recwarn) == (rows > 2048)
+
+
+@pytest.mark.parametrize("host", ["sm90", "sm100"])
+def test_padding_rows_of_zeros_give_zeros(on, host):
+    bench = on(host)
+    a = bench.tensors(((np.arange(128)[:, None] < np.full(128, 3)).astype(FP8), np.ones((128, 1), np.float32)))
+    d = bench.bridge.tensor(np.ones((128, 8), ml_dtypes.bfloat16))
+
+    bench.library.m_grouped_fp8_gemm_nt_contiguous(a, bench.experts(2), d, bench.integers([0] * 2 + [-1] * 126))
+
+    np.testing.assert_array_equal(bench.numbers(d)[:, 0], [2, 2, np.nan] + [0] * 125)
 
 
 def test_padding_is_poisoned_and_a_misaligned_group_gets_the_wrong_weights(on):
@@ -146,7 +158,7 @@ def test_the_helpers_feed_the_kernel_as_in_fastdeploy(on):
     library.fp8_gemm_nt((a[0], a_scales), (b[0], b_scales), d)
 
     operands = quantise(x, PER_TOKEN, power_of_two=True), quantise(w, PER_BLOCK, power_of_two=True)
-    value, bound, _ = gemm.dense(*operands, accumulator="float32")
+    value, bound, _ = gemm.dense(*operands, accumulator="blackwell")
     assert (np.abs(bench.numbers(d) - value) <= bound).all()
     packed = library.per_token_cast_to_fp8(bench.bridge.tensor(x), True, use_packed_ue8m0=True)[1]
     np.testing.assert_array_equal(bench.bridge.array(packed), pack_ue8m0(operands[0].scales))
@@ -226,9 +238,9 @@ def test_it_refuses_what_the_real_library_refuses(on, host):
 @pytest.mark.parametrize(("host", "right"), [("sm90", False), ("sm100", True)])
 def test_only_hopper_ignores_the_row_stride_of_an_operand_when_it_adds_to_c(on, host, right):
     bench = on(host)
-    b = bench.ones(8, 128)
-    a = bench.bridge.strided(np.ones((8, 128), FP8), (144, 1)), b[1]
-    d = bench.zeros(8, 8, dtype=np.float32)
+    b = bench.ones(40, 128)
+    a = bench.bridge.strided(np.ones((40, 128), FP8), (144, 1)), b[1]
+    d = bench.zeros(40, 40, dtype=np.float32)
 
     bench.library.fp8_gemm_nt(a, b, d, c=d, recipe=(1, 1, 128))
 

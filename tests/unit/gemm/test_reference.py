@@ -36,6 +36,7 @@ def test_an_element_equals_the_sum_in_exact_fractions():
         ("float32", "bfloat16", 2**-8, 0),
         ("hopper", "bfloat16", 2**-7, 2**-11),
         ("hopper-worst-case", "float32", 2**-24, 136 * 2**-13),
+        ("blackwell", "float32", 2**-24, 8 * 16 * 2**-24),
     ],
 )
 def test_the_bound_is_the_documented_one(accumulator, output, of_result, of_magnitude):

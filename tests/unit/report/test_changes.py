@@ -150,3 +150,20 @@ def test_labels_decide_where_a_record_has_them_and_survive_the_file(run):
     obstacle = Result("any name", "failed", "real", operator="deep_ep", role="obstacle")
     for operator, status in (("deep_ep", 0), ("deep_gemm", 1)):
         assert run(record(obstacle), record(Result("b", "passed", "real", operator=operator))).status == status
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change"),
+    [
+        (1.0, 0.99999, "arithmetic changed: equal to the hardware model 100% -> 99.99%"),
+        (0.5, 0.5, "unchanged"),
+        (None, 0.5, "unchanged"),
+        ("nan", 0.5, "unchanged"),
+    ],
+)
+def test_a_change_in_the_share_of_modelled_bits_shows_and_fails_nothing(old, new, change):
+    records = [Record("check", [Result("a", "passed", "real", data={"model": {"share": each}})]) for each in (old, new)]
+
+    (result,) = compare(*records).results
+
+    assert (result.status, result.summary) == ("passed", change)

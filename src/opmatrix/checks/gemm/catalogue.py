@@ -93,7 +93,7 @@ _PRODUCTS = {
     "bounded/add-long-k": replace(WEIGHT_GRADIENT, m=40, n=64, k=7168, values="uniform"),
     "bounded/add-wide-scales": replace(WEIGHT_GRADIENT, values="wide-scales"),
     "bounded/add-heavy-tails": replace(WEIGHT_GRADIENT, values="heavy-tails"),
-    "bounded/k-grouped": replace(K_GROUPED, groups=(256, 128, 128, 256), values="dead-channel"),
+    "bounded/k-grouped": replace(K_GROUPED, groups=(256, 128, 128, 256), values="dead-channel", repeats=5),
     "bounded/contiguous": replace(CONTIGUOUS, values="normal"),
     "bounded/masked": replace(MASKED, values="normal"),
 }
@@ -136,6 +136,7 @@ _BLOCK_SCALES = tuple(
     for case, scales in (
         (replace(DENSE, m=132), "row-major"),
         (replace(DENSE, m=132), "transposed"),
+        (TAILS, "column-major"),
         (CONTIGUOUS, "column-major"),
         (MASKED, "column-major"),
     )

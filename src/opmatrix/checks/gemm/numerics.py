@@ -101,13 +101,10 @@ def _check_function(trial: Trial, case: Case, name: str) -> None:
     expected = None
     for _ in range(case.repeats):
         output = _run(trial, problem, name)
+        if expected is None and case.output == "float32":
+            _hold_beside_the_model(trial, problem, output)
         # After the call, so that a function which declines a production shape costs no reference.
         expected = expected or problem.expected(accumulator)
-        # The bits of an approximated call on a fake say nothing.
-        is_float32 = case.output == "float32" and (output.dtype, output.shape) == (problem.dtype, problem.shape)
-        if is_float32 and "sums" not in trial.notes:
-            for where, bits in problem.modelled(library.gpu, _MODELLED_PRODUCTS):
-                trial.beside_the_model(output[where], bits)
         _judge(trial, problem, output, expected, accumulator)
 
 
@@ -130,6 +127,13 @@ def _run(trial: Trial, problem: Problem, name: str) -> Array:
     if untouched and returned is not None and returned is not call.d:
         raise CheckFailed(f"{name} returned a result and left d as it was. It must write into d")
     return output
+
+
+def _hold_beside_the_model(trial: Trial, problem: Problem, output: Array) -> None:
+    # The bits of a call that a fake has approximated say nothing.
+    if "sums" not in trial.notes:
+        for where, bits in problem.modelled(Library(trial.subject).gpu, _MODELLED_PRODUCTS):
+            trial.beside_the_model(output[where], bits)
 
 
 def _judge(trial: Trial, problem: Problem, output: Array, expected: Expected, accumulator: str) -> None:

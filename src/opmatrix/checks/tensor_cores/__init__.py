@@ -39,7 +39,7 @@ def check_matmul(trial: Trial, case: Case) -> None:
     values = trial.rng.standard_normal(shape) * (np.exp2(trial.rng.integers(-18, 6, shape)) if case.wide else 1)
     a, b = values.astype(np.float32).astype(dtype)
     d = trial.bridge.array(trial.call(trial.subject.function("matmul"), *map(trial.bridge.tensor, (a, b))))
-    if (d.dtype, d.shape) == (np.float32, (_SIDE, _SIDE)):
+    if d.dtype == np.float32 and d.shape == (_SIDE, _SIDE):
         trial.beside_the_model(d, tensor_core.dot(a[:, None], b, gpu=gpu))
 
     left, right = a.astype(float), b.astype(float)
