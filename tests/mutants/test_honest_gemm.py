@@ -8,8 +8,9 @@ import pytest
 from mutants.honest_gemm import Kernel, dequantised_first, in_blocks, tensor_core, truncating_float32
 from opmatrix.checks.gemm import SUITE
 from opmatrix.checks.session import Session
+from opmatrix.checks.subject import open_subject
 from opmatrix.checks.suites import select
-from opmatrix.checks.target import Settings
+from opmatrix.checks.target import Settings, Target
 
 EXAMPLES = {"dense": 70, "accumulate": 45, "contiguous": 20, "masked": 20, "k-grouped": 10}
 
@@ -46,3 +47,18 @@ def test_an_honest_kernel_raises_no_alarm(name, share):
         distinct_cases += int(result.data["notes"]["cases"][0])
         print(task, result.summary)
     assert distinct_cases * len(KERNELS) >= 1000 * share
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("host", ["sm90", "sm100"])
+@pytest.mark.parametrize("seed", range(10))
+def test_the_tensor_cores_own_arithmetic_raises_no_alarm(host, seed):
+    with (
+        open_subject(Target("deep_gemm", "fake", host=host)) as subject,
+        Session(SUITE, subject, Settings(seed=seed)) as session,
+    ):
+        results = [session.run(check) for check in select([SUITE], "quick")["deep_gemm"]]
+
+    assert [result.detail for result in results if result.outcome == "failed"] == []
+    assert {result.data["model"]["share"] for result in results if "model" in result.data} == {1}
+    print({result.check: round(result.data["margin"], 3) for result in results if "bounded/add" in result.name})
