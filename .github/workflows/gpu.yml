@@ -18,9 +18,21 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/nox
-      - run: nox -s gpu -- --json gpu.json --markdown "$GITHUB_STEP_SUMMARY"
+        with:
+          # Some of the nightly Paddles that paddlefleet pins are built for this Python alone.
+          python: "3.12"
+      # deep_ep needs two GPUs or more.
+      - run: >-
+          nox -s gpu -- --require flashmask_attention --require deep_gemm --require deep_ep
+          --json gpu.json --markdown "$GITHUB_STEP_SUMMARY"
+        # Before the job's own limit, so that what there is gets uploaded.
+        timeout-minutes: 230
       - uses: actions/upload-artifact@v4
         if: always()
         with:
           name: gpu-record
-          path: gpu.json
+          include-hidden-files: true
+          path: |
+            gpu.json
+            .nox/gpu-cells/*/pytest.log
+            .nox/gpu-cells/*/checks.xml

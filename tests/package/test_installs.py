@@ -1,5 +1,6 @@
 """A wheel, an sdist and a git URL install the same files, which work outside the checkout."""
 
+import re
 import shutil
 import sys
 import zipfile
@@ -59,6 +60,19 @@ def test_an_sdist_and_a_git_url_install_the_files_of_the_wheel(kind, source, whe
         wanted = {name: archive.read(name) for name in archive.namelist() if not name.endswith("/RECORD")}
     assert {name: (site / name).read_bytes() for name in wanted} == wanted
     assert {str(file.relative_to(site)) for file in (site / "opmatrix").rglob("*") if file.is_file()} <= set(wanted)
+
+
+@pytest.mark.parametrize("numpy", ["1.26.4", pytest.param("2.1.3", marks=pytest.mark.soak)])
+def test_the_readmes_command_leaves_the_hosts_numpy_alone(numpy, source, tmp_path, run):
+    if numpy < "2" and sys.version_info >= (3, 13):
+        pytest.skip("NumPy 1.26 has no wheel for this Python")
+    (command,) = re.findall(r"^(pip install .*) && pytest -m gpu", (source / "README.md").read_text(), re.MULTILINE)
+    host = environments.create(tmp_path / "host")
+    host.install("pip", f"numpy=={numpy}")
+    variables = {**host.variables(), "PIP_COMPILE": "0"}
+    run("sh", "-ec", command, cwd=source, env=variables)
+    script = "import numpy, opmatrix.reference.quantise, pytest; print(numpy.__version__)"
+    assert run("python", "-c", script, cwd=tmp_path, env=variables).strip() == numpy
 
 
 def test_the_wheel_works_outside_the_checkout(wheel, tmp_path, run):

@@ -43,7 +43,7 @@ WINNERS = dict(zip(REAL_CELLS, ["old", "new", "old", None, None], strict=True))
 
 @pytest.mark.parametrize("cells", [["both"], pytest.param([], marks=pytest.mark.soak)], ids=["both", "all"])
 def test_a_cell_is_built_and_qualified(session, tmp_path, cells):
-    run = session("--rehearse", "sm100", *(f"--cell={cell}" for cell in cells))
+    run = session("--rehearse", "sm100", "--require=deep_ep", "--strict", *(f"--cell={cell}" for cell in cells))
     cells = cells or list(REAL_CELLS)
     assert run.status == 0, run.output
     assert {result["backend"] for result in run.results.values()} == {"fake"}
@@ -61,6 +61,8 @@ def test_a_cell_is_built_and_qualified(session, tmp_path, cells):
     assert run.context["cells"]["both"]["packages"]["nvidia-cutlass-dsl"] == "4.4.1+opmatrix.fake"
     assert ", on fakes**" in (tmp_path / "r.md").read_text()
     assert (tmp_path / "cells" / "both" / "checks.xml").exists()
+    assert "PASSED" in (tmp_path / "cells" / "both" / "pytest.log").read_text()
+    assert "incomplete" not in run.context
 
     # The labels are the parts of the names, so a record of 0.1.0 compares as a new one does.
     record = read_json(tmp_path / "r.json")
@@ -74,6 +76,10 @@ def test_a_wheel_that_differs_from_its_fake_fails_and_names_what_drifted(session
     (original,) = index.glob("paddlefleet_ops-*.whl")
     edits = {
         "paddlefleet_ops/flash_mask/cute/interface.py": (b"softmax_scale", b"scale"),
+        next(name for name in zipfile.ZipFile(original).namelist() if name.endswith("/METADATA")): (
+            b"triton",
+            b"triton<3.9",
+        ),
         # deep_ep is gated, and stays in sys.modules under its own name, where it passes for a standalone one.
         "paddlefleet_ops/__init__.py": (
             b"Manner())",
@@ -97,6 +103,9 @@ def test_a_wheel_that_differs_from_its_fake_fails_and_names_what_drifted(session
     assert ", scale=None" in real
     assert ", softmax_scale=None" in fake
     assert line in run.output
+    newer_pin = "metadata/paddlefleet_ops/requires/triton: real '<3.9' against fake ''"
+    assert newer_pin not in drifted
+    assert f"note: {newer_pin}" in run.output
 
 
 @pytest.mark.soak

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opmatrix.commands.options import add_record_options, seconds, write_record
+from opmatrix.commands.options import add_record_options, saving, seconds, write_record
 from opmatrix.doctor.examination import DEFAULT_TIMEOUT
 from opmatrix.errors import UsageError
 from opmatrix.matrix.cells import REAL_CELLS
@@ -45,6 +45,12 @@ def parser() -> argparse.ArgumentParser:
     add("--seed", type=_count, default=0, metavar="N", help="decides the checks' data (default: 0)")
     add("--workers", type=_count, default=0, metavar="N", help="pytest-xdist workers, spread over the GPUs")
     add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="S", help="for an import (default: %(default).0f)")
+    purpose = "fail if none of its checks ran, or none in a cell that should serve it (repeatable)"
+    add("--require", action="append", default=[], metavar="OPERATOR", help=purpose)
+    add("--strict", action="store_true", help="fail on a known upstream defect too")
+    # Before --require and --strict, these were short for --rehearse and --seed.
+    add("--r", "--re", dest="rehearse", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    add("--s", dest="seed", type=_count, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     return parser
 
 
@@ -67,7 +73,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     try:
         plan = Plan.made_from(arguments)
-        record = (steps.dry_run if arguments.dry_run else steps.run)(plan, console())
+        with saving(arguments) as save:
+            record = steps.dry_run(plan, console()) if arguments.dry_run else steps.run(plan, console(), save)
         write_record(record, arguments)
     except (UsageError, InstallFailed) as error:
         print(f"{steps.COMMAND}: error: {safe(str(error))}", file=sys.stderr)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from opmatrix.doctor.packages import OPERATOR_PACKAGES
+from opmatrix.doctor.packages import OURS
 from opmatrix.matrix.machine import Release
 
 _URL = "https://www.paddlepaddle.org.cn/packages/{channel}/cu{cuda}/"
@@ -15,6 +16,11 @@ _STABLE = [(12, 6), (12, 9), (13, 0)]
 _NIGHTLY = [*_STABLE, (13, 2)]
 OLDEST_CUDA = _STABLE[0]
 _BLACKWELL_CUDA = (12, 9)
+
+# Not every name with "paddle" in it: PaddleFleet itself takes tilelang-paddle and paddlecodec from the default index.
+_ON_PADDLES_INDEX = re.compile(r"(paddlepaddle|paddlefleet|paddle-nvidia)(-.+)?|fastdeploy-.+")
+# The guarded names that are known, for an installer, which takes no patterns.
+GUARDED = (*OURS, "paddle", "paddle-nvidia-nvshmem-cu12", "paddle-nvidia-nvshmem-cu13", "fastdeploy", "fastdeploy-gpu")
 
 
 def index_for(cuda: Release | None, capability: Release | None = None, *, nightly: bool = False) -> str | None:
@@ -29,16 +35,16 @@ def index_for(cuda: Release | None, capability: Release | None = None, *, nightl
 
 def is_guarded(name: str) -> bool:
     """Whether a name must never reach the default index, where it is unclaimed, outdated or someone else's."""
-    return "paddle" in name.lower() or canonicalize_name(name) in OPERATOR_PACKAGES
+    return canonicalize_name(name) in GUARDED or bool(_ON_PADDLES_INDEX.fullmatch(canonicalize_name(name)))
 
 
 def install_advice(requirement: str, cuda: Release | None, capability: Release | None = None) -> str:
     """The command that installs it, which for a guarded name is never the bare name."""
-    name, quoted = Requirement(requirement).name, shlex.quote(requirement)
+    name, quoted = canonicalize_name(Requirement(requirement).name), shlex.quote(requirement)
     # Paddle's CPU build is the one such package that the default index has from its makers.
     if not is_guarded(name) or name == "paddlepaddle":
         return f"pip install {quoted}"
-    if "paddle" not in name:
+    if not _ON_PADDLES_INDEX.fullmatch(name):
         return f"Install {quoted} from its makers' own wheel or source, never by name from the default index."
     if index := index_for(cuda, capability):
         return f"pip install --index-url {index} {quoted}"

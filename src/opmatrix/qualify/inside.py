@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import opmatrix
@@ -23,6 +26,15 @@ from opmatrix.report.model import Result
 
 def doctor(timeout: float, host: str | None) -> list[Result]:
     return examine(timeout, host=host).results
+
+
+def become_pytest(arguments: list[str], folder: Path, log: Path) -> None:
+    """Unlike a command, this dies with its parent. Its output is in the log at once, in case the run is cut short."""
+    os.chdir(folder)
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    os.execv(sys.executable, [sys.executable, "-m", "pytest", *arguments])
 
 
 def look_at_installed(host: str | None) -> dict[str, Any]:

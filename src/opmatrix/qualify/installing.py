@@ -3,57 +3,87 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from opmatrix.child import process
-from opmatrix.doctor.indexes import is_guarded
+from opmatrix.doctor.indexes import GUARDED, is_guarded
 from opmatrix.doctor.layout import ROOTS, Layout
-from opmatrix.doctor.packages import OURS, PADDLE_BUILDS, Package, active_pins, by_name, clashes, installed
+from opmatrix.doctor.packages import OURS, PADDLE_BUILDS, Package, active_pins, by_name, clashes, installed, read_wheel
 from opmatrix.loader.catalog import OPERATORS
 from opmatrix.matrix.cells import Cell
 from opmatrix.matrix.install.environments import Environment, InstallFailed, create
-from opmatrix.qualify.recipe import PADDLE, Command, Recipe, shown
+from opmatrix.qualify import versions
+from opmatrix.qualify.installer import NotBuilt, run, would_install
+from opmatrix.qualify.recipe import PADDLE, Command, Recipe, parts_of
+from opmatrix.text import counted
 
-# Paddle and its CUDA libraries are several gigabytes.
-_INSTALL_SECONDS = 3 * 3600
-# uv also finds no solution where an index turns it away, which says nothing about the packages.
-_TURNED_AWAY = re.compile(r"\b40[13]\b|authentication|offline|network was disabled", re.IGNORECASE)
+__all__ = ["NotBuilt", "build", "layout_of"]
 
-
-class NotBuilt(Exception):
-    """`impossible` tells a cell that the available packages cannot make from one whose install went wrong."""
-
-    def __init__(self, kind: str, summary: str, detail: str = "") -> None:
-        super().__init__(summary)
-        self.kind = kind
-        self.summary = summary
-        self.detail = detail
-        self.impossible = kind in ("cannot-exist", "pin-clash")
+_NO_SOLUTION = ("pin-clash", "no set of versions meets the packages' requirements")
 
 
-def build(recipe: Recipe, *, fakes: bool) -> dict[str, Package]:
-    """Make the cell anew, so that nothing stale is left. `fakes` says which kind of wheel it must hold."""
+def build(recipe: Recipe, *, fakes: bool, note: Callable[[str], object] = lambda text: None) -> dict[str, Package]:
+    """Make the cell anew. `fakes` says which kind of wheel it must hold. `note` hears of an unexpected choice."""
+    packages = _first_set_that_fits(recipe, fakes, note)
+    pins = active_pins(packages)
+    _write(recipe.other_requirements, _lines(packages, [name for name in pins if not is_guarded(name)]))
+    # The default index's packages may require guarded names that are new to us.
+    excluded: set[str] = set()
+    found = {*GUARDED, *filter(is_guarded, pins)}
+    while not found <= excluded:
+        excluded |= found
+        _write(recipe.excluded, (f"{name}<0" for name in sorted(excluded)))
+        found = set(filter(is_guarded, would_install(recipe.others(), *_NO_SOLUTION)))
+    run(recipe.others(), *_NO_SOLUTION)
+    _require_layout(recipe.cell, layout_of(recipe.environment))
+    return _inspect(recipe, fakes)
+
+
+def _first_set_that_fits(recipe: Recipe, fakes: bool, note: Callable[[str], object]) -> dict[str, Package]:
+    _empty(recipe.environment)
+    misfits: list[tuple[str, NotBuilt]] = []
+    for candidate in versions.candidates(recipe):
+        try:
+            packages = _real_packages(candidate, fakes)
+        except NotBuilt as obstacle:
+            # The two APIs are never of one release, so an older one would only clash too.
+            if not obstacle.impossible or (obstacle.kind == "pin-clash" and recipe.cell.old and recipe.cell.new):
+                raise
+            misfits.append((" and ".join(candidate.wanted[part].argument for part in parts_of(recipe.cell)), obstacle))
+            _empty(recipe.environment)
+            continue
+        if misfits:
+            names, why = misfits[0]
+            note(f"passed over {counted(len(misfits), 'set')} of versions, the first being {names}: {why.summary}")
+        if "fleet" in parts_of(recipe.cell):
+            fleet, ops = (packages[recipe.wanted[part].name] for part in ("fleet", "ops"))
+            if fleet.version and ops.version and fleet.version.release != ops.version.release:
+                note(f"{fleet} and {ops} are not of one release")
+        return packages
+    raise misfits[0][1] if misfits else NotBuilt("cannot-exist", recipe.nothing_fits)
+
+
+def _empty(environment: Environment) -> None:
     try:
-        create(recipe.environment.folder)
+        create(environment.folder)
     except InstallFailed as error:
         raise NotBuilt("install-failed", "uv could not make the environment", str(error)) from None
+
+
+def _real_packages(recipe: Recipe, fakes: bool) -> dict[str, Package]:
     packages: dict[str, Package] = {}
-    if command := recipe.operators():
-        packages = _from_source(command, recipe, fakes)
+    # One at a time, so that a paddlefleet that has no Paddle costs no download of ops.
+    for part in parts_of(recipe.cell):
+        packages = _from_source(recipe.from_source(recipe.wanted[part].argument), recipe, fakes)
+        _write(recipe.source_requirements, _guarded_requirements(packages, recipe))
+        would_install(recipe.paddle(), "cannot-exist", recipe.nothing_fits)
     # Paddle may ask for more of Paddle's own packages, such as its build of NVSHMEM.
     asked: list[str] | None = None
     while (guarded := _guarded_requirements(packages, recipe)) != asked:
         asked = guarded
         _write(recipe.source_requirements, guarded)
         packages = _from_source(recipe.paddle(), recipe, fakes)
-
-    pins = active_pins(packages)
-    _write(recipe.other_requirements, _lines(packages, [name for name in pins if not is_guarded(name)]))
-    _write(recipe.excluded, sorted({*OURS, *filter(is_guarded, [*packages, *pins])}))
-    _run(recipe.others(), "pin-clash", "no set of versions meets the packages' requirements")
-    _require_layout(recipe.cell, layout_of(recipe.environment))
-    return _inspect(recipe, fakes)
+    return packages
 
 
 def layout_of(environment: Environment) -> Layout:
@@ -66,9 +96,10 @@ def layout_of(environment: Environment) -> Layout:
 
 
 def _from_source(command: Command, recipe: Recipe, fakes: bool) -> dict[str, Package]:
-    _run(command, "cannot-exist", f"{recipe.source} has no wheel that fits; give one with --wheel, or another --index")
-    packages = _inspect(recipe, fakes)
-    if found := clashes(packages):
+    run(command, "cannot-exist", recipe.nothing_fits)
+    packages, paddle = _inspect(recipe, fakes), recipe.wanted[PADDLE]
+    to_come = {paddle.name: read_wheel(Path(paddle.argument))[0]} if paddle.is_file else {}
+    if found := clashes({**to_come, **packages}):
         raise NotBuilt("pin-clash", "; ".join(clash.summary for clash in found))
     return packages
 
@@ -89,7 +120,7 @@ def _comes_from_source(name: str) -> bool:
 
 def _guarded_requirements(packages: dict[str, Package], recipe: Recipe) -> list[str]:
     paddle = recipe.wanted[PADDLE]
-    # A wheel file is what it is; a pin that excludes it shows as a clash once it is in.
+    # A wheel file is what it is; a pin that excludes it shows as a clash.
     names = [
         name
         for name in active_pins(packages)
@@ -106,19 +137,6 @@ def _lines(packages: dict[str, Package], names: list[str]) -> list[str]:
 
 def _write(path: Path, lines: Iterable[str]) -> None:
     path.write_text("".join(f"{line}\n" for line in lines))
-
-
-def _run(command: Command, unsolvable_kind: str, unsolvable_summary: str) -> None:
-    finished = process.start(command, timeout=_INSTALL_SECONDS).wait()
-    if finished.ok:
-        return
-    detail = f"{shown(command)}\n{finished.output.strip()}"
-    # uv wraps its lines, and draws a tree beside them.
-    words = " ".join(re.sub(r"[^\x20-\x7e]", " ", finished.output).split())
-    if "No solution found" in words and not _TURNED_AWAY.search(words):
-        reason = re.search(r"Because (.*?)(?: and you require|, we can conclude|$)", words)
-        raise NotBuilt(unsolvable_kind, unsolvable_summary + (f" ({reason[1]})" if reason else ""), detail)
-    raise NotBuilt("install-failed", f"the installer {finished.ending}", detail)
 
 
 def _require_layout(cell: Cell, layout: Layout) -> None:

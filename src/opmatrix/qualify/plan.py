@@ -9,6 +9,7 @@ from pathlib import Path
 from opmatrix.doctor.examination import simulated_machine
 from opmatrix.doctor.indexes import OLDEST_CUDA, index_for
 from opmatrix.errors import UsageError, choose
+from opmatrix.loader.catalog import OPERATORS
 from opmatrix.matrix.cells import HOSTS, REAL_CELLS, Cell
 from opmatrix.matrix.distributions import CHECKOUT
 from opmatrix.matrix.install.environments import Environment
@@ -30,6 +31,7 @@ class Plan:
     machine: Machine
     cells: list[Cell]
     wanted: dict[str, Wanted]
+    required: tuple[str, ...] = ()
 
     @classmethod
     def made_from(cls, options: argparse.Namespace) -> Plan:
@@ -41,7 +43,8 @@ class Plan:
         wanted = wanted_packages(CHECKOUT, options.pin, options.wheel, fakes=bool(host))
         folder = (options.folder or CHECKOUT / ".nox" / "gpu-cells").absolute()
         machine = simulated_machine(host) if host else survey()
-        plan = cls(options, CHECKOUT, folder, host, machine, [REAL_CELLS[name] for name in names], wanted)
+        required = tuple(dict.fromkeys(choose("operator", name, OPERATORS) for name in options.require))
+        plan = cls(options, CHECKOUT, folder, host, machine, [REAL_CELLS[name] for name in names], wanted, required)
         for part, entry in wanted.items():
             if entry.chosen and not plan.cells_with(part):
                 raise UsageError(f"{entry.argument} is in none of the chosen cells. Change --cell, or leave it out.")
@@ -81,6 +84,7 @@ class Plan:
     @property
     def pytest_options(self) -> list[str]:
         options = ["--check-profile", self.options.profile, "--check-seed", str(self.options.seed)]
+        options += ["--strict"] * self.options.strict
         # One check of each operator shows that the session works; `nox -s rehearse` runs them all.
         if self.host:
             return [*options, "--rehearse", self.host, "--installed-fakes", "--first", "1"]

@@ -1,4 +1,4 @@
-"""Which real packages a cell wants, and the commands that fill it. A dry run prints these very commands.
+"""Which real packages a cell wants, and the commands that fill it. A dry run prints these commands.
 
 No installer option says "these names from here only, the rest from anywhere", and with two indexes a name that the
 first lacks is taken from the second. So the real packages are installed without dependencies, with the chosen source
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from uv import find_uv_bin
 
 from opmatrix.doctor.layout import Layout
 from opmatrix.doctor.packages import read_wheel
@@ -175,28 +175,32 @@ class Recipe:
     def excluded(self) -> Path:
         return self.environment.folder / "never-from-default-index.txt"
 
+    @property
+    def nothing_fits(self) -> str:
+        return f"{self.source} has no wheel that fits; give one with --wheel, or try --nightly or another --index"
+
     def operators(self) -> Command | None:
         """First, because their pins choose Paddle's version, and a clash then costs no download of Paddle."""
         arguments = [self.wanted[part].argument for part in parts_of(self.cell)]
-        return self._from_source(*arguments) if arguments else None
+        return self.from_source(*arguments) if arguments else None
 
     def paddle(self) -> Command:
-        return self._from_source(self.wanted[PADDLE].argument, "--requirements", str(self.source_requirements))
+        return self.from_source(self.wanted[PADDLE].argument, "--requirements", str(self.source_requirements))
 
     def others(self) -> Command:
-        return self._install(
-            "--requirements", str(self.other_requirements), "--excludes", str(self.excluded), *self.rest
-        )
+        # --excludes does not reach what a source distribution needs for its build.
+        guard = ["--excludes", str(self.excluded), "--build-constraints", str(self.excluded)]
+        return self._install("--requirements", str(self.other_requirements), *guard, *self.rest)
 
     def script(self) -> list[str]:
         steps = [
-            ("the operators' packages", self.operators()),
+            ("the operators' packages; a run narrows these to versions that belong together", self.operators()),
             (f"Paddle; {self.source_requirements.name} lists what they require of Paddle's packages", self.paddle()),
             (f"the rest; {self.other_requirements.name} lists their other requirements", self.others()),
         ]
         return [line for why, command in steps if command for line in (f"# {why}", shown(command))]
 
-    def _from_source(self, *arguments: str) -> Command:
+    def from_source(self, *arguments: str) -> Command:
         unset = [word for name in _OTHER_SOURCES if name in os.environ for word in ("-u", name)]
         options = ["--no-config", "--no-deps", "--only-binary", ":all:", *self.source.options]
         options += ["--prerelease", "allow"] * self.source.prereleases
@@ -204,7 +208,7 @@ class Recipe:
         return ["env", *unset, "UV_SKIP_WHEEL_FILENAME_CHECK=1", *self._install(*options, *arguments)]
 
     def _install(self, *arguments: str) -> Command:
-        return [sys.executable, "-m", "uv", "pip", "install", "--python", str(self.environment.python), *arguments]
+        return [find_uv_bin(), "pip", "install", "--python", str(self.environment.python), *arguments]
 
 
 def shown(command: Command) -> str:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from opmatrix.checks.display import EXPECTED, expected_lines
 from opmatrix.child import process
 from opmatrix.doctor.display import show_context, show_failures
 from opmatrix.doctor.evidence import failure_from_ending
@@ -23,12 +26,14 @@ from opmatrix.qualify.installing import NotBuilt, build
 from opmatrix.qualify.plan import Plan
 from opmatrix.qualify.recipe import unchecked
 from opmatrix.report.files import read_json
-from opmatrix.report.model import Backend, Record, Result, Status
+from opmatrix.report.model import Backend, Record, Result, Status, tally
 from opmatrix.report.redaction import redact_record, safe
 from opmatrix.report.terminal import print_verdict, result_line
+from opmatrix.text import one_line
 
 # The doctor's imports and pytest's checks each have a deadline of their own; this one is only a last resort.
 _STEP_SECONDS = 24 * 3600
+_WATCH_SECONDS = 0.2
 
 COMMAND = "nox -s gpu"
 _NAME_WIDTH = len("neither+flash_mask/imports")
@@ -36,7 +41,10 @@ _NAME_WIDTH = len("neither+flash_mask/imports")
 
 @dataclass
 class Steps:
-    """`host` names the simulated machine of a rehearsal. `context` collects what the checks say of their providers."""
+    """`host` names the simulated machine of a rehearsal. `context` collects what the checks say of their providers.
+
+    `so_far` is given the checks' results while they run.
+    """
 
     cell: Cell
     environment: Environment
@@ -45,6 +53,7 @@ class Steps:
     timeout: float
     pytest_options: list[str]
     context: dict[str, Any] = field(default_factory=dict)
+    so_far: Callable[[list[Result]], None] = lambda results: None
 
     @property
     def backend(self) -> Backend:
@@ -79,30 +88,45 @@ class Steps:
 
     def checks(self) -> Iterator[Result]:
         record_file, log = self.environment.folder / "checks.json", self.environment.folder / "pytest.log"
-        command: list[str | Path] = [self.environment.python, "-m", "pytest", "-m", "gpu", "tests/gpu", "-q"]
-        command += [
-            "-p",
-            "no:cacheprovider",
-            f"--record={record_file}",
-            f"--junitxml={record_file.with_suffix('.xml')}",
-        ]
-        command += self.pytest_options
-        finished = process.start(command, timeout=_STEP_SECONDS, env=self._variables(), cwd=self.checkout).wait()
-        log.write_text(finished.output)
+        record_file.unlink(missing_ok=True)
+        log.write_text("")
+        arguments = ["-m", "gpu", "tests/gpu", "-q", "-p", "no:cacheprovider", f"--record={record_file}"]
+        arguments += [f"--junitxml={record_file.with_suffix('.xml')}", *self.pytest_options]
+        size = None
+        try:
+            with self._start(inside.become_pytest, arguments, self.checkout, log, timeout=_STEP_SECONDS) as child:
+                while (finished := child.poll()) is None:
+                    time.sleep(_WATCH_SECONDS)
+                    if record_file.exists() and size != (size := record_file.stat().st_size):
+                        self._read(record_file)
+        finally:
+            # Also after Ctrl-C.
+            record = self._read(record_file)
+        yield from record.results
+        # Nothing ran, pytest stopped early, or it failed for a reason that is in no result.
+        if record.context.get("incomplete") or not (record.count("failed") or (finished.ok and record.ok)):
+            output = finished.output + log.read_text(errors="replace")[-process.OUTPUT_LIMIT :]
+            died = self._died("checks", replace(finished, output=output))
+            early = "pytest ended before its last check: " if record.context.get("incomplete") else ""
+            yield replace(died, summary=early + died.summary)
+
+    def _read(self, record_file: Path) -> Record:
         try:
             record = read_json(record_file)
         except UsageError:
-            yield self._died("checks", finished)
-            return
-        self.context = record.context
-        yield from (replace(result, name=f"checks/{result.name}", step="checks") for result in record.results)
-        # Nothing ran, or pytest failed for a reason that is in no result.
-        if not record.count("failed") and not (finished.ok and record.ok):
-            yield self._died("checks", finished)
+            return Record(COMMAND, [])
+        results = [replace(result, name=f"checks/{result.name}", step="checks") for result in record.results]
+        self.context.clear()
+        self.context.update(record.context)
+        self.so_far(results)
+        return replace(record, results=results)
 
     def _call(self, function: Callable[..., object], *arguments: object, timeout: float) -> process.Finished:
+        return self._start(function, *arguments, timeout=timeout).wait()
+
+    def _start(self, function: Callable[..., object], *arguments: object, timeout: float) -> process.Child:
         python = self.environment.python
-        return process.spawn(function, *arguments, timeout=timeout, env=self._variables(), python=python).wait()
+        return process.spawn(function, *arguments, timeout=timeout, env=self._variables(), python=python)
 
     def _variables(self) -> dict[str, str]:
         """An order chosen for an application would change who wins, and pytest's options what runs."""
@@ -131,7 +155,8 @@ def dry_run(plan: Plan, out: Console) -> Record:
     return redact_record(Record(COMMAND, results, _context(plan)))
 
 
-def run(plan: Plan, out: Console) -> Record:
+def run(plan: Plan, out: Console, save: Callable[[Record], None] = lambda record: None) -> Record:
+    """`save` is given the record so far: at the start, after each step, and as the checks go."""
     if not plan.machine.gpus:
         summary = f"no GPU, so nothing was downloaded: {plan.machine.why_no_gpu}. Try --dry-run or --rehearse sm100."
         record = redact_record(
@@ -142,30 +167,52 @@ def run(plan: Plan, out: Console) -> Record:
     context = _context(plan)
     show_context(redact_record(Record(COMMAND, [], context)).context, out)
     out.print()
-    base = _prepare_rehearsal(plan) if plan.host else None
-    results = []
+    results: list[Result] = []
     context["cells"] = {cell.name: {} for cell in plan.cells}
+
+    def so_far(cell: Cell, found: list[Result]) -> None:
+        save(Record(COMMAND, [*results, *_within(cell, found)], context))
+
+    save(Record(COMMAND, [], context))
+    base = _prepare_rehearsal(plan) if plan.host else None
     for cell in plan.cells:
-        for step, found in _qualify(cell, plan, base, context["cells"][cell.name], out):
+        for step, found in _qualify(cell, plan, base, context["cells"][cell.name], out, partial(so_far, cell)):
+            so_far(cell, found)
+            results += _within(cell, found)
             out.print(result_line(_outcome_of_step(f"{cell.name}/{step}", found), _NAME_WIDTH))
-            results += [replace(result, name=f"{cell.name}/{result.name}", cell=cell.name) for result in found]
+            for note in (note for result in found if result.step == "fakes" for note in result.data.get("notes", [])):
+                out.print(f"  note: {safe(note, 2000)}")
+    for operator in plan.required:
+        results += _unless_checked(operator, None, results, _backend(plan))
     for entry in unchecked(plan.wanted, results):
         summary = f"no kernel of {entry.argument} was checked. It needs a cell that builds, and a GPU that it supports."
         results.append(Result(f"qualified/{entry.name}", "failed", _backend(plan), summary, role="finding"))
     record = redact_record(Record(COMMAND, results, context))
-    show_failures(record.results, out)
+    show_failures([result for result in record.results if result.outcome == "failed"], out)
+    if lines := list(expected_lines(record.results)):
+        out.print("\n  ".join([f"\n{EXPECTED}:", *lines]))
     out.print()
     print_verdict(out, record)
     return record
 
 
+def _within(cell: Cell, results: list[Result]) -> list[Result]:
+    return [replace(result, name=f"{cell.name}/{result.name}", cell=cell.name) for result in results]
+
+
 def _qualify(
-    cell: Cell, plan: Plan, base: Environment | None, facts: dict[str, Any], out: Console
+    cell: Cell,
+    plan: Plan,
+    base: Environment | None,
+    facts: dict[str, Any],
+    out: Console,
+    so_far: Callable[[list[Result]], None],
 ) -> Iterator[tuple[str, list[Result]]]:
     recipe, backend = plan.recipe(cell), _backend(plan)
+    notes: list[str] = []
     try:
         with out.status(f"{cell.name}: install"):
-            packages = build(recipe, fakes=bool(plan.host))
+            packages = build(recipe, fakes=bool(plan.host), note=notes.append)
     except NotBuilt as obstacle:
         status: Status = "not run" if obstacle.impossible and not plan.requires(cell) else "failed"
         summary = f"{obstacle.kind}: {obstacle.summary}"
@@ -176,23 +223,48 @@ def _qualify(
         recipe.environment.share(base)
     facts["packages"] = {name: str(package.version) for name, package in sorted(packages.items())}
     held = ", ".join(str(packages[name]) for name in OURS if name in packages)
-    yield "install", [Result("install", "passed", backend, held, data={"commands": recipe.script()}, step="install")]
+    summary, data = "; ".join([held, *notes]), {"commands": recipe.script()}
+    yield "install", [Result("install", "passed", backend, summary, "\n".join(notes), data, step="install")]
 
-    steps = Steps(cell, recipe.environment, plan.checkout, plan.host, plan.options.timeout, plan.pytest_options)
+    facts["checks"], timeout = {}, plan.options.timeout
+    steps = Steps(
+        cell, recipe.environment, plan.checkout, plan.host, timeout, plan.pytest_options, facts["checks"], so_far
+    )
+    winners: dict[str, str | None] = {}
     for step, ask in {"doctor": steps.doctor, "imports": steps.imports, "checks": steps.checks}.items():
         with out.status(f"{cell.name}: {step}"):
             found = list(ask())
+        if step == "imports":
+            winners = {result.name.removeprefix("imports/"): result.data.get("found") for result in found}
+        for operator in plan.required if step == "checks" else ():
+            if provider := winners.get(operator):
+                unmet = _unless_checked(operator, provider, found, backend)
+                found += [replace(result, name=f"checks/{result.name}", step="checks") for result in unmet]
         yield step, found
-    facts["checks"] = steps.context
+
+
+def _unless_checked(operator: str, provider: str | None, results: Sequence[Result], backend: Backend) -> list[Result]:
+    """A failure if no check of a required operator ran: on this provider, or without one on any."""
+    own = [
+        result
+        for result in results
+        if (result.step, result.operator) == ("checks", operator) and provider in (None, result.provider)
+        if result.role != "finding"
+    ]
+    if any(result.check and result.status != "not run" for result in own):
+        return []
+    where = f"on the provider {provider}" if provider else "in any cell"
+    reasons = "; ".join(dict.fromkeys(result.summary for result in own))
+    summary = one_line(f"{operator} is required, and none of its checks ran {where}{reasons and ': '}{reasons}")
+    data = {"kind": "unavailable"}
+    return [Result(f"required/{operator}", "failed", backend, summary, data=data, operator=operator, role="finding")]
 
 
 def _outcome_of_step(name: str, results: list[Result]) -> Result:
     if len(results) == 1:
         return replace(results[0], name=name, summary=safe(results[0].summary))
     step = Record(COMMAND, results)
-    statuses: list[Status] = ["passed", "failed", "not run"]
-    counts = ", ".join(f"{step.count(status)} {status}" for status in statuses if step.count(status))
-    return Result(name, "passed" if step.ok else "failed", results[0].backend, counts)
+    return Result(name, "passed" if step.ok else "failed", results[0].backend, tally(step, zeros=False))
 
 
 def _prepare_rehearsal(plan: Plan) -> Environment:

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,6 +9,8 @@ import pytest
 import yaml
 
 import offered
+from opmatrix.commands import gpu
+from opmatrix.loader.catalog import OPERATORS
 
 ROOT = Path(__file__).parents[3]
 
@@ -39,6 +42,24 @@ def test_every_session_that_checks_something_runs_in_a_workflow():
     # The matrix runs every cell, gpu.yml runs gpu, and timings decide nothing in CI.
     sessions = {name for name in offered.sessions() if not name.startswith("cell")} - {"table", "gpu", "bench"}
     assert {*in_script, *scheduled} == sessions
+
+
+def test_the_job_that_runs_actionlint_installs_a_conda_first():
+    assert any(
+        "setup-micromamba" in step.get("uses", "") for step in workflow("ci.yml")["jobs"]["checks"]["steps"][:-1]
+    )
+
+
+def test_the_gpu_job_requires_every_operator_and_keeps_its_logs():
+    job = workflow("gpu.yml")["jobs"]["gpu"]
+    _, setup, session, upload = job["steps"]
+    assert setup["with"]["python"] == "3.12"
+    options = gpu.parser().parse_args(shlex.split(session["run"].partition(" -- ")[2]))
+    assert options.require == list(OPERATORS)
+    assert session["timeout-minutes"] < job["timeout-minutes"]
+    assert (upload["if"], upload["with"]["include-hidden-files"]) == ("always()", True)
+    logs = [f".nox/gpu-cells/*/{name}" for name in ("pytest.log", "checks.xml")]
+    assert upload["with"]["path"].split() == [str(options.json), *logs]
 
 
 def test_no_pull_request_reaches_the_gpu_runner():

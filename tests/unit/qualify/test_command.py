@@ -80,6 +80,7 @@ def test_credentials_of_an_index_are_neither_shown_nor_recorded(gpu, tmp_path):
         ("--index wheels.invalid/simple", "neither a folder nor a URL"),
         ("--index https://pypi.invalid/simple", "unclaimed or outdated"),
         ("--index . --cuda 12.9", "Give one of the two"),
+        ("--require deepep", "Did you mean 'deep_ep'"),
         ("--pin opps=1", "Did you mean 'ops'"),
         ("--pin ops", "names no version"),
         ("--pin ops=latest", "names no version"),
@@ -126,6 +127,14 @@ def test_a_chosen_wheel_is_not_qualified_by_paddles_own_kernels(status, names):
     ]
     wanted = wanted_packages(CHECKOUT, ["ops=0.3.0", "paddle=3.3.1"], [], fakes=False)
     assert [entry.name for entry in unchecked(wanted, results)] == names
+
+
+def test_new_flags_leave_the_old_abbreviations_and_reach_pytest(tools):
+    for short in ("--r", "--re"):
+        plan = Plan.made_from(options.parser().parse_args([short, "sm90", "--s", "7", "--strict"]))
+        assert (plan.host, plan.options.seed, plan.required) == ("sm90", 7, ())
+        assert "--strict" in plan.pytest_options
+    assert "--strict" not in Plan.made_from(options.parser().parse_args([])).pytest_options
 
 
 def test_no_dependency_list_holds_a_real_name():

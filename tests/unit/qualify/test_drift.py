@@ -42,13 +42,50 @@ def test_what_a_real_package_has_in_addition_is_no_drift(real, fakes):
     assert failures(real, fakes) == []
 
 
-def test_another_exception_type_or_pin_is_drift(real, fakes):
+def notes(real, fakes):
+    results = drift.drift_results(real, drift.closest(real, fakes), "real")
+    return [line for result in results for line in result.data.get("notes", [])]
+
+
+def test_another_exception_type_is_drift(real, fakes):
     real["observation"]["roots"][OPS]["flash_mask"]["hasattr"] = "raises ImportError"
-    real["observation"]["metadata"][OPS]["requires"].append("nvidia-cutlass-dsl[cu13]==4.5.2")
+    real["observation"]["roots"][OPS]["deep_ep"]["import"] = "raises ImportError"
     assert failures(real, fakes) == [
         f"roots/{OPS}/flash_mask/hasattr: real 'raises ImportError' against fake 'raises RuntimeError'",
-        f"metadata/{OPS}/requires/nvidia-cutlass-dsl: real '==4.5.2' against fake '==4.4.1'",
+        f"roots/{OPS}/deep_ep/import: real 'raises ImportError' against fake 'deep_ep'",
     ]
+
+
+def test_harmless_differences_are_reported_and_do_not_fail(real, fakes):
+    seen = real["observation"]
+    seen["metadata"][OPS]["requires"] = [
+        "nvidia-cutlass-dsl[cu13]==4.8.1",
+        "triton<3.9",
+        "apache-tvm-ffi>=0.1.3,<0.1.12",
+    ]
+    del seen["modules"][f"{OPS}.deep_gemm.mega"], seen["modules"]["deep_gemm_cpp"]
+    seen["installed"]["deep_gemm_cpp"] = seen["proxy_left_on"] = False
+    seen["roots"][OPS]["deep_ep"]["import"] = seen["operators"]["deep_ep"]["name"] = f"{OPS}.deep_ep"
+    real["signatures"]["deep_ep[new]"]["Buffer.low_latency_dispatch"].append("added=128")
+    assert failures(real, fakes) == []
+    reported = "\n".join(notes(real, fakes))
+    for word in ("==4.8.1", "<3.9", "<0.1.12", "filelock", "mega", "deep_gemm_cpp", "proxy", "/name", "added=128"):
+        assert word in reported
+
+
+@pytest.mark.parametrize(("version", "failing"), [("0.3.0", 0), ("0.4.0.dev20260620+abc", 0), ("0.4.0", 4)])
+def test_a_build_may_lack_only_what_is_younger_than_it(real, fakes, version, failing):
+    real["observation"]["metadata"][OPS]["version"] = version
+    gemm, ep = (real["signatures"][f"{name}[new]"] for name in ("deep_gemm", "deep_ep"))
+    del gemm["fp8_fp4_gemm_nt"], gemm["SymmBuffer.__init__"], ep["Buffer.low_latency_query_mask_buffer"]
+    gemm["fp8_gemm_nt"] = [each for each in gemm["fp8_gemm_nt"] if not each.startswith("recipe_")]
+    gemm["m_grouped_fp8_gemm_nt_contiguous"][3] = "m_indices"
+    assert len(failures(real, fakes)) == failing
+    assert len(notes(real, fakes)) == 5 - failing
+
+    del gemm["fp8_gemm_nn"]
+    ep["Buffer.combine"].remove("async_finish=False")
+    assert len(failures(real, fakes)) == failing + 2
 
 
 def test_a_late_release_is_held_to_the_late_fake(fakes):
@@ -98,11 +135,29 @@ def native(docstring):
         (lambda count: 0, native("f(arg0: int, arg1: int) -> None"), False),
         (lambda a, causal=False: 0, lambda a, causal=True: 0, False),
         (lambda a, b=1: 0, lambda a, *, b=1: 0, False),
-        (lambda a, *, b=1: 0, lambda a, *, b=1, group=None: 0, False),
+        (lambda a, *, b=1: 0, lambda a, *, group=None, b=1: 0, True),
+        (lambda a, b=1: 0, lambda a, b=1, c=2, *rest, **more: 0, True),
+        (lambda a, *, b=1, c=2: 0, lambda a, c=2, b=1.0: 0, True),
+        (lambda a, b: 0, lambda a, b=1: 0, True),
+        (lambda self, a, *, b=1: 0, lambda self, *rest, **more: 0, True),
+        (lambda a, b=1: 0, lambda a, c=2, b=1: 0, False),
+        (lambda a, b: 0, lambda b, a: 0, False),
+        (lambda a, b=1: 0, lambda a, b: 0, False),
+        (lambda a, b=1: 0, lambda a: 0, False),
+        (lambda a, *, b=1: 0, lambda a: 0, False),
+        (lambda a, *, b=1: 0, lambda a, *, b=1, c: 0, False),
+        (lambda a: 0, lambda a, b, *rest: 0, False),
     ],
 )
 def test_signatures(fake, real, alike):
     assert bool(list(differences(library(f=fake), library(f=real)))) is not alike
+
+
+def test_a_name_that_is_loaded_on_first_use_is_found():
+    def load(name):
+        return {"f": lambda a: 0}[name]
+
+    assert library(__all__=["f", "broken"], __getattr__=load) == {"f": ["a"]}
 
 
 def test_a_method_that_the_real_class_lacks():
