@@ -11,6 +11,9 @@ mask = partial(Bug, file="opmatrix_fakes/attention/problem.py")
 interface = partial(Bug, file="flash_mask/cute/interface.py")
 cute = partial(Bug, file="opmatrix_fakes/attention/cute.py")
 
+# Another order in each call, and the same orders in each run.
+_SHUFFLED = "globals().setdefault('orders', np.random.default_rng(0)).permutation"
+
 
 def _cut_to_bfloat16(name: str) -> str:
     return f"{name} if out.dtype == np.float16 else ({name}.view(np.uint32) >> 16 << 16).view(np.float32)"
@@ -272,10 +275,29 @@ BACKWARD = [
         first="masks/padded",
     ),
     kernel("sink gradient has the wrong sign", old="dsink[h] -=", new="dsink[h] +=", first="options/sink"),
+    kernel(
+        "key tiles add to dq in any order in deterministic mode",
+        old="for keys in self.key_tiles(head, rows):",
+        new=f"for keys in {_SHUFFLED}(self.key_tiles(head, rows)):",
+        first="backward/deterministic*",
+    ),
+    kernel(
+        "grouped heads add to dk and dv in any order in deterministic mode",
+        old="in np.ndindex(problem.q.shape[0], problem.q.shape[2]):",
+        new=f"in {_SHUFFLED}(list(np.ndindex(problem.q.shape[0], problem.q.shape[2]))):",
+        first="backward/deterministic*",
+    ),
 ]
 
 ENTRY_POINT = [
     interface("always falls back to FA2", old="and not four_columns", new="and False"),
+    interface(
+        "always falls back to FA3 on Hopper",
+        old="version == 3 and common",
+        new="False",
+        host="sm90",
+        provider="standalone",
+    ),
     interface(
         "fallback leaves the flag at 2",
         old="paddle.set_flags({VERSION_FLAG: 4})",

@@ -1,9 +1,10 @@
 """How the attention checks treat flags, kernels and someone's own function."""
 
-import contextlib
 import dataclasses
 import functools
-import importlib
+import sys
+import types
+from importlib.machinery import ModuleSpec
 
 import numpy as np
 import paddle
@@ -13,14 +14,11 @@ from mutants.plain_attention import flashmask_attention as plain
 from opmatrix.checks.attention import SUITE
 from opmatrix.checks.attention.cases import FAMILIES, Case
 from opmatrix.checks.attention.inputs import Inputs
-from opmatrix.checks.bridge import PaddleBridge
 from opmatrix.checks.session import Session
-from opmatrix.checks.subject import Subject, implementation, open_subject
+from opmatrix.checks.subject import implementation, open_subject
 from opmatrix.checks.suites import select
 from opmatrix.checks.target import Target
 from opmatrix.errors import UsageError
-from opmatrix.matrix.cells import HOSTS
-from opmatrix.testing import inject
 
 FLAGS = ["FLAGS_flash_attn_version", "FLAGS_cudnn_deterministic"]
 
@@ -35,16 +33,8 @@ def run_impl(function, case):
     return run(implementation(SUITE.operator, function), case)
 
 
-@contextlib.contextmanager
-def fake(provider="new", host="sm100"):
-    if provider != "standalone":
-        with open_subject(Target(SUITE.operator, "fake", provider, host=host)) as subject:
-            yield subject
-        return
-    # Past the loader's gate, as a later PaddleFleet lets flash_mask through on Hopper.
-    with inject("neither+flash_mask", host):
-        function = importlib.import_module("flash_mask").cute.flashmask_attention
-        yield Subject(Target(SUITE.operator, "fake", provider), function, PaddleBridge(), HOSTS[host].capability)
+def fake(provider="new", host="sm100", release=None):
+    return open_subject(Target(SUITE.operator, "fake", provider, host=host, release=release))
 
 
 def changed(change):
@@ -87,14 +77,19 @@ def test_flags_and_operators_are_restored(case):
         ("paddle", "sm100", "options/softmax-scale", "FA2 has no softmax_scale"),
         ("paddle", "sm90", "dims/192-128", "FA3 has no such head dimensions"),
         ("paddle", "sm90", "backward/one-hot-scale", "FA2 has no softmax_scale; this build of FA3 has no float16"),
-        ("standalone", "sm80", "edges/2", "compute capability 9 and 10"),
-        ("standalone", "sm80", "generated/calls", "compute capability 9 and 10"),
     ],
 )
 def test_what_a_kernel_lacks_is_not_run(provider, host, case, reason):
     with fake(provider, host) as subject:
         result = run(subject, case)
     assert result.status == "not run" and reason in result.summary
+
+
+@pytest.mark.parametrize("case", ["edges/2", "generated/calls"])
+def test_flash_mask_is_not_run_on_a_gpu_that_it_has_no_kernels_for(case):
+    with fake("standalone") as subject:
+        result = run(dataclasses.replace(subject, capability=(8, 0)), case)
+    assert result.status == "not run" and "compute capability 9 and 10" in result.summary
 
 
 @pytest.mark.parametrize(("capability", "status"), [((8, 0), "passed"), ((8, 9), "not run")])
@@ -112,9 +107,83 @@ def test_fa2_is_still_judged_where_fa3_was_built_without_float16():
 
 def test_an_unmasked_fallback_on_hopper_is_not_judged_as_fa2():
     with fake("standalone", "sm90") as subject:
-        older = dataclasses.replace(subject, value=paddle.nn.functional.flashmask_attention)
-        result = run(older, "masks/none-causal")
+        own = dataclasses.replace(
+            subject, target=Target(SUITE.operator, "impl"), value=paddle.nn.functional.flashmask_attention
+        )
+        result = run(own, "masks/none-causal")
     assert result.status == "not run" and "unmasked operator" in result.summary
+
+
+@pytest.mark.parametrize(("provider", "release"), [("standalone", None), ("new", "late")])
+@pytest.mark.parametrize(
+    "case", ["edges/2", "masks/none", "masks/any-4", "dims/40", "dims/256", "dims/192-128", "exact/documents-float16"]
+)
+def test_on_hopper_a_silent_fallback_fails_where_flash_mask_has_a_kernel(provider, release, case):
+    with fake(provider, "sm90", release) as subject:
+        assert run(subject, case).data["notes"]["kernel"] == ["FA4"]
+        result = run(dataclasses.replace(subject, value=paddle.nn.functional.flashmask_attention), case)
+    assert result.status == "failed" and "=3, FA4's entry point fell back" in result.summary
+
+
+@pytest.mark.parametrize("case", ["edges/2", "options/sink", "fallback/flag-2", "refusals/indices-rank"])
+def test_a_standalone_flash_mask_from_before_its_hopper_kernels_is_neither_passed_nor_blamed(case, monkeypatch):
+    with fake("standalone", "sm90") as subject, monkeypatch.context() as patch:
+        # The fake has no modules with kernels, so it stands for such a release.
+        real = dataclasses.replace(subject, target=dataclasses.replace(subject.target, backend="real"))
+        result = run(real, case)
+        assert result.status == "not run" and "no kernels for Hopper" in result.summary
+
+        kernels = types.ModuleType("flash_mask.cute.flash_fwd_sm90")
+        kernels.__spec__ = ModuleSpec(kernels.__name__, None)
+        patch.setitem(sys.modules, kernels.__name__, kernels)
+        assert run(real, case).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("version", "status"), [("3.2.2", "passed"), ("3.3.0.dev20251101", "passed"), ("3.3.0", "failed")]
+)
+def test_only_a_paddle_before_3_3_may_pad_lse(version, status, monkeypatch):
+    def padded(*arguments, **keywords):
+        out, lse = paddle.nn.functional.flashmask_attention(*arguments, **keywords)
+        return [out, paddle.concat([lse, paddle.zeros([1, 1, 128 - 65])], axis=2)]
+
+    with fake("paddle") as subject:
+        monkeypatch.setattr(paddle, "__version__", version)
+        assert run(dataclasses.replace(subject, value=padded), "edges/65").status == status
+
+
+def test_paddle_3_3_0_is_not_blamed_for_refusing_a_mask_by_query_head():
+    def refuses(*arguments, **keywords):
+        raise AssertionError("startend_row_indices head_num must be equal to 1(broadcast) or head_num_k.")
+
+    with fake("paddle") as subject:
+        assert run(subject, "heads/mask-by-query-head").status == "passed"
+        older = dataclasses.replace(subject, value=refuses)
+        assert run(older, "heads/mask-by-query-head").status == "not run"
+        assert run(older, "heads/grouped").status == "failed"
+
+
+def test_a_deterministic_call_is_repeated_under_the_flag():
+    calls = []
+
+    def varies_in_the_third_call(*arguments, **keywords):
+        out, lse = subject.value(*arguments, **keywords)
+        calls.append(paddle.get_flags(FLAGS)[FLAGS[1]])
+        if len(calls) == 3:
+            arguments[0].register_hook(lambda dq: dq * (1 + 2.0**-7))
+        return [out, lse]
+
+    with fake() as subject:
+        result = run(dataclasses.replace(subject, value=varies_in_the_third_call), "backward/deterministic")
+    assert calls == [True] * 3 and result.status == "failed"
+    assert "dq of a repeated deterministic call" in result.summary
+
+
+@pytest.mark.parametrize(("provider", "host", "dim"), [("standalone", "sm90", 160), ("new", "sm100", 512)])
+def test_determinism_is_not_asked_where_upstream_does_not_promise_it(provider, host, dim):
+    with fake(provider, host) as subject:
+        result = run(subject, f'generated/calls@{{"mask":"causal","dim":{dim},"deterministic":true}}')
+    assert result.status == "not run" and "no deterministic mode above" in result.summary
 
 
 def test_an_older_flash_mask_is_not_blamed_for_a_later_head_dimension():
@@ -246,6 +315,7 @@ def test_a_family_draws_the_form_that_it_declares_at_any_lengths(name):
         ('{"window_size":[1,2,3]}', "pair"),
         ('{"window_size":3,"mask":"band"}', "window_size needs"),
         ('{"block_mask":true}', "block_mask needs"),
+        ('{"distant_sink":true}', "distant_sink needs"),
     ],
 )
 def test_a_typed_case_is_refused_with_its_rule(fields, words):

@@ -78,9 +78,9 @@ class Kernel:
     def normalise(self, head: Head, values: Array, total: Array, peak: Array) -> tuple[Array, Array]:
         if head.problem.sink is not None:
             sink = np.float32(head.problem.sink[head.index]) * np.float32(LOG2_E)
-            new_peak = np.maximum(peak, sink)
-            total, values = self.rescale(total, values, np.exp2(peak - new_peak))
-            total, peak = total + np.exp2(sink - new_peak), new_peak
+            # As upstream, only an empty row takes the sink for its maximum. Far below the sink, the sum overflows.
+            peak = np.where(np.isneginf(peak), sink, peak)
+            total = total + np.exp2(sink - peak)
         # The real epilogues take a NaN sum for an empty row too.
         empty = (total == 0) | np.isnan(total)
         lse = np.where(empty, np.float32(self.empty_lse), peak / LOG2_E + np.log(total))

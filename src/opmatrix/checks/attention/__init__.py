@@ -9,6 +9,7 @@ SUITE = Suite(
     "flashmask_attention",
     [
         *(fixed(id, matches_reference, case) for id, case in catalogue.QUICK.items()),
+        *(fixed(id, matches_reference, case, defect=defect) for id, (case, defect) in catalogue.DEFECTS.items()),
         fixed("fallback/flag-2", matches_reference_at_flag_2, Case(140, 140, "causal-document")),
         *refusals.CHECKS,
         generated("generated/calls", matches_reference, Case, strategies.cases, quick=100, full=1000),

@@ -255,7 +255,10 @@ class Case:
     backward: bool = True
     # q, k and v are views with gaps between their rows, as when they are cut from one projection.
     strided: bool = False
+    # The framework's deterministic mode is on, and the call must repeat bit for bit.
     deterministic: bool = False
+    # The sink stays as drawn, however far above a row's scores that is.
+    distant_sink: bool = False
 
     def __post_init__(self) -> None:
         self._check_fields()
@@ -300,7 +303,7 @@ class Case:
             _need(getattr(self, name) in valid, f"{name} must be one of {', '.join(valid)}")
         for name in ("queries", "keys", "batch", "heads", "kv_heads", "mask_heads"):
             _need(_whole(getattr(self, name), 1), f"{name} must be a whole number of at least 1")
-        for name in ("block_mask", "sink", "lse", "backward", "strided", "deterministic"):
+        for name in ("block_mask", "sink", "lse", "backward", "strided", "deterministic", "distant_sink"):
             _need(isinstance(getattr(self, name), bool), f"{name} must be true or false")
         _need(
             all(_whole(dim, 8) and dim % 8 == 0 and dim <= MAX_DIM for dim in self.dims),
@@ -330,6 +333,7 @@ class Case:
             "block_mask needs a mask with indices, dim 128 and deterministic off",
         )
         _need(not (self.strided and self.backward), "a strided case runs forward only")
+        _need(self.sink or not self.distant_sink, "distant_sink needs sink")
 
 
 def _whole(value: object, least: int) -> bool:

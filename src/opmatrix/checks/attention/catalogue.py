@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from opmatrix.checks.attention.cases import FAMILIES, Case
+from opmatrix.checks.attention.numerics import FAR_LSE
+from opmatrix.checks.defects import Defect
 
 # Grouped queries, with a different mask for each batch entry and key head.
 _GROUPED: dict[str, Any] = {"batch": 2, "heads": 4, "kv_heads": 2, "mask_heads": 2}
@@ -29,6 +31,9 @@ QUICK = {
     "backward/one-hot-two-spans": _square(260, "any-causal-2", "one-hot", dtype="float16", batch=2),
     "backward/one-hot-192-128": _square(140, "causal-document", "one-hot", dim=192, value_dim=128),
     "backward/deterministic": _square(260, "causal-document", "one-hot", heads=2, deterministic=True),
+    # The order of a sum shows only in its rare ties, so these have many sums, each over many tiles or heads.
+    "backward/deterministic-grouped": _square(700, "full", heads=4, deterministic=True),
+    "backward/deterministic-grouped-128": _square(900, "causal", heads=6, kv_heads=2, dim=128, deterministic=True),
     **{f"masks/{name}": _square(391, name, heads=2, kv_heads=2, mask_heads=2) for name in FAMILIES},
     **{f"edges/{tokens}": _square(tokens, "causal") for tokens in (1, 2, 63, 64, 65, 127, 128, 129, 256, 257)},
     **{
@@ -69,6 +74,18 @@ QUICK = {
     "reports/indices-past-last-key": _square(129, "any-2", **_GROUPED),
     # FA3 misplaced block_mask on long rows: https://github.com/PaddlePaddle/flash-attention/pull/104
     "reports/block-mask-offset": Case(130, 16_600, "full", "exact", dim=128, block_mask=True, backward=False),
+}
+
+DEFECTS = {
+    "reports/sink-overflow": (
+        _square(200, "causal-document", "shifted", heads=4, kv_heads=2, sink=True, distant_sink=True),
+        Defect(
+            "FA4 gives +inf for lse where all of a row's scores lie about 89 or more below the sink.",
+            "https://github.com/PaddlePaddle/flash-attention/blob/9985af538d20bd7a56c7a5f5ea13294d454a011a"
+            "/flashmask/flash_mask/cute/flash_fwd_sm100.py#L4129-L4131",
+            sign=rf"^{FAR_LSE}: .* such as inf in place of",
+        ),
+    ),
 }
 
 FULL = {

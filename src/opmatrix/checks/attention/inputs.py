@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from opmatrix.checks.attention.cases import KINDS, Case, Values
 from opmatrix.checks.bridge import Array
 from opmatrix.reference import masks
 from opmatrix.reference.attention import Attention, Call, attention
-from opmatrix.reference.attention_visibility import TILE
+from opmatrix.reference.attention_visibility import TILE, Keys
 
 # Large, yet finite in every product: an honest kernel multiplies hidden values by zero.
 GARBAGE = 1000.0
+# How far a sink may lie above a row's best score. FA4 overflows from 88.7, less the 5.5 by which its maximum may lag.
+SINK_REACH = 80
 
 
 class Inputs:
@@ -31,6 +34,13 @@ class Inputs:
         self.sink = rng.normal(2, 2, case.heads).astype(_dtype("bfloat16")) if case.sink else None
         self._meant_indices = self.indices if case.window_size is None else _window_indices(case, case.window_size)
         self._put_garbage_in_padding(rng)
+        # [batch, head, query]: the rows that see a key, and whose scores all lie out of the sink's reach.
+        self.far_below_sink = np.zeros((case.batch, case.heads, case.queries), bool)
+        if self.sink is not None:
+            ceiling = self._best_scores() + SINK_REACH
+            if not case.distant_sink:
+                self.sink = _at_most(self.sink, ceiling.min(axis=(0, 2)))
+            self.far_below_sink = self.sink.astype(np.float32)[:, None] > ceiling
         self._expected: dict[tuple[bool, bool], Attention] = {}
         self.is_exact = case.values == "exact" and math.log2(case.scale).is_integer() and not case.sink
 
@@ -57,17 +67,36 @@ class Inputs:
         case = self.case
         used_rows, used_keys = np.zeros(self.q.shape[:3], bool), np.zeros(self.k.shape[:3], bool)
         for top_left in {False, case.alignment_matters}:
-            call = Call(
-                self.q, self.k, self.v, self._meant_indices, case.family.causal, top_left, block_mask=self.block_mask
-            )
-            for batch, head in np.ndindex(case.batch, case.heads):
-                mask = call.visibility(batch, head)
-                for rows, keys in mask.strips():
-                    visible = ~mask.hidden(rows, keys)
-                    used_rows[batch, rows, head] |= visible.any(axis=1)
-                    used_keys[batch, keys, head * case.kv_heads // case.heads] |= visible.any(axis=0)
+            for batch, head, kv_head, rows, keys, visible in self._strips(top_left):
+                used_rows[batch, rows, head] |= visible.any(axis=1)
+                used_keys[batch, keys, kv_head] |= visible.any(axis=0)
         for array, used in ((self.q, used_rows), (self.dout, used_rows), (self.k, used_keys), (self.v, used_keys)):
             array[~used] = rng.uniform(-GARBAGE, GARBAGE, array[~used].shape)
+
+    def _best_scores(self) -> Array:
+        """Each row's highest score, as [batch, head, query]. A row that sees no key gets +inf, and so sets no limit."""
+        case, q, k = self.case, self.q.astype(np.float32), self.k.astype(np.float32)
+        best = np.full((case.batch, case.heads, case.queries), -np.inf)
+        for batch, head, kv_head, rows, keys, visible in self._strips(top_left=False):
+            scores = q[batch, rows, head] @ k[batch, keys, kv_head].T * case.scale
+            best[batch, head, rows] = scores.max(axis=1, where=visible, initial=-np.inf)
+        return np.where(np.isinf(best), np.inf, best)
+
+    def _strips(self, top_left: bool) -> Iterator[tuple[int, int, int, slice, Keys, Array]]:
+        """The batch entry, head, key head, rows and keys of each strip of the scores, and which of them are visible."""
+        case = self.case
+        call = Call(
+            self.q, self.k, self.v, self._meant_indices, case.family.causal, top_left, block_mask=self.block_mask
+        )
+        for batch, head in np.ndindex(case.batch, case.heads):
+            mask = call.visibility(batch, head)
+            for rows, keys in mask.strips():
+                yield batch, head, head * case.kv_heads // case.heads, rows, keys, ~mask.hidden(rows, keys)
+
+
+def _at_most(values: Array, limit: Array) -> Array:
+    """In the values' own 16 bits. A limit is first lowered by more than rounding can raise it."""
+    return np.minimum(values.astype(np.float64), limit * (1 - np.sign(limit) * 2.0**-7)).astype(values.dtype)
 
 
 def _draw_values(case: Case, rng: Generator) -> list[Array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 from opmatrix.checks.attention.cases import Case
-from opmatrix.checks.failures import NotRun
+from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.subject import Subject
 from opmatrix.loader.catalog import LIBRARIES
 
@@ -41,6 +42,12 @@ class Route:
         four_columns = self.flag == 4 and case.family.columns == 4
         return self.has_fallback and (four_columns or not self.has_kernel_for(case))
 
+    def must_serve(self, case: Case) -> bool:
+        """Whether every release of flash_mask with kernels for this GPU serves the case itself."""
+        # The first release for Blackwell had two head dimensions. The first for Hopper had all of today's.
+        always = self.flag == 3 or case.dims in [(64, 64), (128, 128)]
+        return self.kernel == "FA4" and always and not self.falls_back(case)
+
     def has_kernel_for(self, case: Case) -> bool:
         large = [(512, 512), (576, 512)] if self.flag == 4 or not self.has_fallback else []
         return max(case.dims) <= 128 or case.dims in [(192, 128), (256, 256), *large]
@@ -54,11 +61,24 @@ def routes(subject: Subject) -> list[Route]:
     if subject.provider == "paddle":
         has_fa3 = subject.capability == (9, 0) and 90 in subject.bridge.module.version.cuda_archs()
         return [fa2, *([Route("FA3", 3)] if has_fa3 else [])]
+    if major == 9 and _predates_hopper(subject):
+        raise NotRun(
+            "this flash_mask has no kernels for Hopper, and hands every call to Paddle's built-in. "
+            "Upgrade it, or check the built-in with --provider paddle"
+        )
     if major in (9, 10):
         return [Route("FA4", 4 if major == 10 else 3, has_fallback=has_fallback(subject))]
     if subject.backend == "impl":
         return [fa2]
     raise NotRun(f"flash_mask has kernels for compute capability 9 and 10, not {major}")
+
+
+def _predates_hopper(subject: Subject) -> bool:
+    """PaddleFleet offers flash_mask only where it has kernels. A standalone one has no gate, and no telling version."""
+    if (subject.backend, subject.provider) != ("real", "standalone"):
+        return False
+    library = subject.value.__module__.partition(".")[0]
+    return library == "flash_mask" and importlib.util.find_spec(f"{library}.cute.flash_fwd_sm90") is None
 
 
 def has_fallback(subject: Subject) -> bool:
@@ -123,7 +143,9 @@ def taking(route: Route, subject: Subject, deterministic: bool = False) -> Itera
     """Set the route's flags, and restore them whatever happens. Gives a list that fills with built-in kernels run."""
     reached: list[str] = []
     if route.flag is None:
-        yield reached
+        is_torch = subject.bridge.name == "torch"
+        with _torch_deterministic(subject.bridge.module) if deterministic and is_torch else contextlib.nullcontext():
+            yield reached
         return
     paddle = subject.bridge.module
 
@@ -141,3 +163,18 @@ def taking(route: Route, subject: Subject, deterministic: bool = False) -> Itera
             if operator := getattr(paddle._C_ops, name, None):
                 restore.enter_context(mock.patch.object(paddle._C_ops, name, watched(operator, kernel)))
         yield reached
+
+
+@contextlib.contextmanager
+def _torch_deterministic(torch: Any) -> Iterator[None]:
+    """Not `warn_only`, under which PyTorch's own attention warns and stays as it is."""
+    was_on, warned = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    except CheckFailed as failure:
+        if failure.kind == "raised" and "use_deterministic_algorithms" in failure.detail:
+            raise NotRun(f"PyTorch has no deterministic mode for it: {failure.summary}") from None
+        raise
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=warned)

@@ -7,21 +7,29 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from packaging.version import Version
 
 from opmatrix.checks import compare
 from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.inputs import Inputs
-from opmatrix.checks.attention.library import VERSION_FLAG, Route, accepts, has_fallback, routes, taking
+from opmatrix.checks.attention.library import VERSION_FLAG, Route, accepts, routes, taking
 from opmatrix.checks.bridge import Array, Tensor
 from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.trial import Trial
-from opmatrix.reference.attention import Attention
 
 # Paddle's cast to float16 on a CPU turns values near 1e-24 into anything up to this. That is not the caller's bug.
 PADDLE_CPU_CAST_ERROR = 2.0**-13
 
 # A build option, which is off by default and which only this error reveals.
 NO_FLOAT16 = "does not support FP16"
+# Paddle 3.3.0 says this of a mask for each query head. 3.3.1 takes one.
+NO_MASK_BY_QUERY_HEAD = "1(broadcast) or head_num_k"
+# Before this, Paddle rounded the rows of FA2's lse up to a multiple of 128.
+UNPADDED_SINCE = Version("3.3.0")
+
+FAR_LSE = "lse far below the sink"
+# How often a deterministic call is made again.
+REPEATS = 2
 
 BY_QUERY = ("batch", "query", "head", "dim")
 BY_KEY = ("batch", "key", "head", "dim")
@@ -54,7 +62,8 @@ def matches_reference_at_flag_2(trial: Trial, case: Case) -> None:
     """What a caller gets who never sets the flag: FA2 from flash_mask, and from flashmask its own kernel."""
     if trial.subject.backend == "impl" or trial.subject.provider == "paddle":
         raise NotRun("only flash_mask has a fallback")
-    route = Route("FA2", 2) if has_fallback(trial.subject) else replace(routes(trial.subject)[0], flag=2)
+    (own,) = routes(trial.subject)
+    route = Route("FA2", 2) if own.has_fallback else replace(own, flag=2)
     _Run(trial, Inputs(case, trial.rng), route).judge()
 
 
@@ -77,12 +86,18 @@ class _Run:
             out, lse = self._forward(built_in)
             self._judge_route(built_in)
             self.top_left = case.alignment_matters and built_in[-1:] == ["FA2"]
-            expected = self.inputs.expected(self.top_left)
             self._compare("out", out, BY_QUERY)
+            far = self.inputs.far_below_sink
             if lse is not None:
-                self._judge_lse(lse, expected, may_be_padded=bool(built_in))
-            if case.backward:
-                self._judge_gradients(out, expected)
+                self._judge_lse("lse", lse, ~far, built_in)
+            gradients = self._backward(out) if case.backward else {}
+            for name, gradient in gradients.items():
+                self._compare(name, gradient, GRADIENTS[name][1])
+            if case.deterministic:
+                self._judge_repeats({"out": out, **gradients}, built_in)
+        # Last, so that FA4's known overflow there hides no other fault.
+        if lse is not None and far.any():
+            self._judge_lse(FAR_LSE, lse, far, built_in)
 
     def _operand(self, array: Array) -> Tensor:
         if not self.case.strided:
@@ -128,9 +143,12 @@ class _Run:
             with contextlib.nullcontext() if case.backward else self.trial.bridge.module.no_grad():
                 return self.trial.call(function, *arguments, **keywords)
         except CheckFailed as failure:
+            self._judge_fallback(built_in)
             if built_in[-1:] == ["FA3"] and case.dtype == "float16" and NO_FLOAT16 in failure.detail:
                 raise NotRun("this build of FA3 has no float16") from None
-            expects_own_kernel = self.route.kernel == "FA4" and not self.route.falls_back(case)
+            if case.mask_heads not in (1, case.kv_heads) and NO_MASK_BY_QUERY_HEAD in failure.detail:
+                raise NotRun("this version of Paddle has no masks by query head") from None
+            expects_own_kernel = self.route.flag == 4 and not self.route.falls_back(case)
             if built_in and self.route.has_fallback and expects_own_kernel and case.dims[0] > 128:
                 raise NotRun(f"this flash_mask predates its kernel for head dimensions {case.dims}") from None
             raise
@@ -140,40 +158,47 @@ class _Run:
         held = [self.trial.bridge.tensor(np.full_like(array, np.nan)) for array in like]
         held.clear()
 
+    def _judge_fallback(self, built_in: list[str]) -> None:
+        """Where the library has a kernel of its own, a pass would be the built-in's under FA4's name."""
+        if built_in and not self.route.has_fallback:
+            raise CheckFailed("it fell back to Paddle's built-in, which this library never does")
+        if built_in and self.trial.subject.backend != "impl" and self.route.must_serve(self.case):
+            raise CheckFailed(
+                f"with {VERSION_FLAG}={self.route.flag}, FA4's entry point fell back to Paddle's built-in"
+            )
+
     def _judge_route(self, built_in: list[str]) -> None:
         trial, flag = self.trial, self.route.flag
-        is_impl = trial.subject.backend == "impl"
-        if not self.route.has_fallback:
-            trial.require(not built_in, "it fell back to Paddle's built-in, which this library never does")
+        self._judge_fallback(built_in)
         if built_in and flag == 3 and not self.case.masked:
             raise NotRun("it fell back to Paddle's unmasked operator, which picks its kernel where Python cannot see")
         if built_in:
             trial.note(kernel=built_in[-1] + (" (fallback)" if trial.subject.provider not in ("paddle", None) else ""))
-        elif not is_impl:
+        elif trial.subject.backend != "impl":
             trial.note(kernel="FA4")
         if flag is None:
             return
         left = trial.bridge.module.get_flags([VERSION_FLAG])[VERSION_FLAG]
         trial.require(left == flag, f"the call changed {VERSION_FLAG} from {flag} to {left}")
-        # Every release of FA4 serves these itself. If it does not, a pass would be FA2's under FA4's name.
-        if flag == 4 and not is_impl and self.case.dims in [(64, 64), (128, 128)] and self.case.family.columns < 4:
-            trial.require(not built_in, f"with {VERSION_FLAG}=4, FA4's entry point fell back to Paddle's built-in")
 
-    def _judge_lse(self, tensor: Tensor, expected: Attention, *, may_be_padded: bool) -> None:
-        name, lse = f"{self.prefix}lse", self.trial.bridge.array(tensor, "lse")
-        if may_be_padded:
+    def _judge_lse(self, name: str, tensor: Tensor, rows: Array, built_in: list[str]) -> None:
+        bridge, expected = self.trial.bridge, self.inputs.expected(self.top_left)
+        lse = bridge.array(tensor, "lse")
+        if built_in and Version(bridge.module.__version__) < UNPADDED_SINCE:
             lse = lse[..., : self.case.queries]
         value, bound = expected.lse.value, expected.lse.bound
         if lse.shape == value.shape:
             # Kernels mark an empty row with either infinity. On any other row an infinity fails.
             value = np.where(expected.empty & np.isposinf(lse), np.inf, value)
         # With a sink, FA4 may leave an empty row's lse infinite.
-        defined = ~expected.empty if self.case.sink else True
-        self.trial.within(name, lse, value, bound, dtype=np.float32, axes=BY_HEAD, where=defined)
+        defined = rows & ~expected.empty if self.case.sink else rows
+        self.trial.within(self.prefix + name, lse, value, bound, dtype=np.float32, axes=BY_HEAD, where=defined)
 
-    def _judge_gradients(self, out: Tensor, expected: Attention) -> None:
+    def _backward(self, out: Tensor) -> dict[str, Tensor]:
+        """The gradients by name. There are none from an implementation without a backward pass."""
         trial, inputs = self.trial, self.inputs
-        leaves = [self.tensors[GRADIENTS[name][0]] for name in expected.gradients]
+        sources = {name: source for name, (source, _) in GRADIENTS.items() if source in self.tensors}
+        leaves = [self.tensors[source] for source in sources.values()]
         self._soil_memory(inputs.q, inputs.k, inputs.v)
         try:
             with trial.unchanged(out=out):
@@ -181,11 +206,20 @@ class _Run:
         except NotRun as reason:
             trial.require(trial.subject.backend == "impl", str(reason))
             trial.leave_out("backward", str(reason))
-            return
-        for name, gradient in zip(expected.gradients, gradients, strict=True):
-            source, axes = GRADIENTS[name]
+            return {}
+        for source, gradient in zip(sources.values(), gradients, strict=True):
             trial.require(gradient is not None, f"backward gave no gradient for {source}")
-            self._compare(name, gradient, axes)
+        return dict(zip(sources, gradients, strict=True))
+
+    def _judge_repeats(self, results: dict[str, Tensor], built_in: list[str]) -> None:
+        # Copies, since a kernel may hand out the same buffers again.
+        first = {name: self.trial.bridge.array(tensor) for name, tensor in results.items()}
+        for _ in range(REPEATS):
+            out, _lse = self._forward(built_in)
+            for name, tensor in {"out": out, **(self._backward(out) if self.case.backward else {})}.items():
+                label = f"{self.prefix}{name} of a repeated deterministic call"
+                axes = GRADIENTS[name][1] if name in GRADIENTS else BY_QUERY
+                self.trial.exact(label, tensor, first[name], bits=True, axes=axes)
 
     def _compare(self, name: str, actual: Tensor, axes: tuple[str, ...]) -> None:
         label, array = f"{self.prefix}{name}", self.trial.bridge.array(actual, name)

@@ -1,4 +1,7 @@
-"""Wrong calls that must be refused. Each is stopped in Python, so none reaches a device."""
+"""Wrong calls that must be refused. Each is stopped in Python, before an attention kernel is launched.
+
+FA4 scans the mask on the device before it checks types and heads, so the calls with those flaws have a valid mask.
+"""
 
 from __future__ import annotations
 
