@@ -166,12 +166,11 @@ def test_paddle_3_3_0_is_not_blamed_for_refusing_a_mask_by_query_head():
 def test_a_deterministic_call_is_repeated_under_the_flag():
     calls = []
 
-    def varies_in_the_third_call(*arguments, **keywords):
-        out, lse = subject.value(*arguments, **keywords)
+    def varies_in_the_third_call(q, *arguments, **keywords):
         calls.append(paddle.get_flags(FLAGS)[FLAGS[1]])
-        if len(calls) == 3:
-            arguments[0].register_hook(lambda dq: dq * (1 + 2.0**-7))
-        return [out, lse]
+        q = q.astype("float32")
+        q.register_hook(lambda dq: dq * (1 + 2.0**-7 * (len(calls) == 3)))
+        return subject.value(q.astype("bfloat16"), *arguments, **keywords)
 
     with fake() as subject:
         result = run(dataclasses.replace(subject, value=varies_in_the_third_call), "backward/deterministic")
