@@ -11,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from packaging.version import Version
+from torch._inductor import config as inductor_config
 from torch.nn.attention import flex_attention as flex
 
 __all__ = ["BLOCK_MASK_TILE", "RECOMPILE_LIMIT", "flashmask_attention"]
@@ -18,8 +20,19 @@ __all__ = ["BLOCK_MASK_TILE", "RECOMPILE_LIMIT", "flashmask_attention"]
 Tensor = Any
 
 BLOCK_MASK_TILE = 128
-# Each new shape may compile again. At PyTorch's own limit of 8, the unfused path would take over.
+# Each new shape compiles again, and PyTorch's own limit is 8.
 RECOMPILE_LIMIT = 4096
+# The first release that takes all of _KERNEL_OPTIONS, and pads a head dimension to a power of two.
+_OLDEST_FUSED = "2.7"
+_KERNEL_OPTIONS = {
+    # PyTorch's own tiles and stages, with this mask's tensors beside them, exceed an H100's shared memory at 64 and
+    # at 160 dimensions. These also compile faster.
+    **dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 64),
+    "num_stages": 1,
+    "num_warps": 4,
+    # Below 128 queries PyTorch would take its decoding kernel, which the same options do not suit.
+    "FORCE_USE_FLEX_ATTENTION": True,
+}
 
 
 def flashmask_attention(
@@ -36,9 +49,11 @@ def flashmask_attention(
 ) -> Any:
     """Fused on a GPU. On a CPU it is PyTorch's unfused path, which has no backward: the output has no gradient."""
     batch, queries, heads, _ = query.shape
-    keys, fused = key.shape[1], query.is_cuda
-    if fused and any(dim < 16 or dim & (dim - 1) for dim in (query.shape[3], value.shape[3])):
-        raise NotImplementedError("FlexAttention is run on head dimensions that are powers of two, from 16")
+    keys, fused = key.shape[1], _is_fused(query)
+    if fused and Version(torch.__version__).release < Version(_OLDEST_FUSED).release:
+        raise NotImplementedError(f"the fused kernel needs PyTorch {_OLDEST_FUSED}. Upgrade it, or add --device cpu")
+    if fused and min(query.shape[3], value.shape[3]) < 16:
+        raise NotImplementedError("FlexAttention's fused kernel needs head dimensions of 16 or more")
     spans = _hidden_spans(query, keys, startend_row_indices, causal, window_size)
     tiles = (batch, 1, -(-queries // BLOCK_MASK_TILE), -(-keys // BLOCK_MASK_TILE))
     blocks = torch.ones(tiles, dtype=torch.int32, device=query.device) if block_mask is None else block_mask
@@ -48,6 +63,10 @@ def flashmask_attention(
     q, k, v = ((x if fused else x.detach()).transpose(1, 2) for x in (query, key, value))
     out, lse = _attend(q, k, v, fused, block_mask=mask, scale=softmax_scale, enable_gqa=heads != key.shape[2])
     return [out.transpose(1, 2), lse] if return_softmax_lse else out.transpose(1, 2)
+
+
+def _is_fused(query: Tensor) -> bool:
+    return bool(query.is_cuda)
 
 
 def _hidden_spans(
@@ -78,9 +97,10 @@ def _mask_mod(start: Tensor, end: Tensor, start_2: Tensor, end_2: Tensor, blocks
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, fused: bool, **options: Any) -> tuple[Tensor, Tensor]:
-    attend = _compiled() if fused else flex.flex_attention
+    attend = functools.partial(_compiled(), kernel_options=_KERNEL_OPTIONS) if fused else flex.flex_attention
     limits = {"cache_size_limit": RECOMPILE_LIMIT, "accumulated_cache_size_limit": RECOMPILE_LIMIT}
-    with torch._dynamo.config.patch(**limits), warnings.catch_warnings():
+    # One kernel takes nearly all of a compile, so a pool of workers in each checking process would gain nothing.
+    with torch._dynamo.config.patch(**limits), inductor_config.patch(compile_threads=1), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
         # PyTorch 2.9 replaced return_lse.
         if not hasattr(flex, "AuxRequest"):
@@ -92,4 +112,5 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, fused: bool, **options: Any) -> tup
 
 @functools.cache
 def _compiled() -> Any:
-    return torch.compile(flex.flex_attention, fullgraph=True)
+    """For static shapes: with symbolic ones, the sizes of the mask's tensors would enter the kernel too."""
+    return torch.compile(flex.flex_attention, fullgraph=True, dynamic=False)
