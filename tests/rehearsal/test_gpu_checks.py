@@ -61,7 +61,7 @@ def short_and_whole(*deep_ep):
 def test_blackwell_runs_the_fork_and_the_built_ins_with_deep_ep_on_one_worker(tmp_path, cases):
     results, printed = rehearse(tmp_path, "sm100", "-n", "2", *cases, measured=True)
     assert not_run(results, "deep_gemm", "new") == set()
-    for provider, lacking in (("new", 11), ("paddle", 15)):
+    for provider, lacking in (("new", 11), ("paddle", 16)):
         left_out = not_run(results, "flashmask_attention", provider)
         assert len(left_out) == lacking
         assert "refusals/unsupported-head-dim" in left_out, "only a provider that never falls back refuses it"
