@@ -18,6 +18,7 @@ def layout(name, old, new, first):
 ARRIVED = "np.concatenate([parcel[name] for parcel in arrived])"
 ADD = "total[in_rank[:, rank]] += rows.astype(np.float32)"
 WEIGHTED = "weights[token, slot] * row.astype(np.float32)"
+PER_TOKEN = "scales, factors = amax, PER_TOKEN_PEAK / amax"
 CHOSEN = "np.nonzero(indices == expert)[0] for"
 
 BUGS = [
@@ -156,6 +157,25 @@ BUGS = [
     ),
     low_latency("the scale has no floor", "np.float32(1e-4)", "np.float32(1e-30)", "low-latency/fp8"),
     low_latency("FP8 peaks at 440", "np.float32(448)", "np.float32(440)", "low-latency/fp8", provider="paddle"),
+    *(
+        low_latency(name, old, new, "reports/paddle-76686-per-token-fp8", provider="paddle")
+        for name, old, new in [
+            (
+                "a token's peak is taken from stale memory",
+                PER_TOKEN,
+                f"amax = np.maximum.accumulate(amax); {PER_TOKEN}",
+            ),
+            ("per-token scales are those of groups", "    if per_token:\n", "    if False:\n"),
+            ("per-token codes peak at 448", "np.float32(440)", "np.float32(448)"),
+        ]
+    ),
+    Bug(
+        "the comm stream's memory is reused too early",
+        "deep-ep/deep_ep/buffer.py",
+        "self._combine(x, handle,",
+        "self._combine(x.flip(0) if allocate_on_comm_stream else x, handle,",
+        first="2-ranks/normal/comm-stream",
+    ),
     low_latency("rounded scales go to the nearest power", "+ 0x7FFFFF)", "+ 0x400000)", "low-latency/rounded-scales"),
     low_latency(
         "running counts are overwritten",

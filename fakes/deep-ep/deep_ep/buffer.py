@@ -31,6 +31,8 @@ class Buffer(BaseBuffer):
     ) -> None:
         if group is None and comm is None:
             raise ValueError("A Buffer needs a group: pass the one that paddle.distributed.init_parallel_env returns.")
+        if enable_shrink:
+            raise NotModelled("deep_ep's masking of failed ranks", "Pass enable_shrink=False.")
         super().__init__(group, num_nvl_bytes, num_rdma_bytes, low_latency_mode, num_qps_per_rank)
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink

@@ -18,6 +18,7 @@ _ROUNDOFF = {"bfloat16": 2.0**-8, "float32": 2.0**-24}
 _FLOAT32 = _ROUNDOFF["float32"]
 _SMALLEST_NORMAL = 2.0**-126
 _FP8_MAX = 448.0
+_PER_TOKEN_PEAK = 440.0
 _FP8_ROUNDOFF = 2.0**-4
 _FP8_HALF_SUBNORMAL = 2.0**-10
 _SMALLEST_PEAK = float(np.float32(1e-4))
@@ -45,10 +46,7 @@ def sum_bound(total: Array, magnitude: Array, terms: int, dtype: Any, across_nod
 
 def fp8_scales(rows: Array, *, channels: int = 128, round_scale: bool = False) -> Bounded:
     """The low-latency kernel's scales: within one float32 ulp, or exact when they are powers of two."""
-    if rows.ndim != 2 or channels < 1 or rows.shape[1] % channels:
-        raise UsageError(f"Rows of shape {rows.shape} do not split into groups of {channels} channels.")
-    groups = rows.astype(np.float32).reshape(len(rows), rows.shape[1] // channels, channels)
-    scales = np.maximum(np.abs(groups).max(axis=2).astype(np.float64), _SMALLEST_PEAK) / _FP8_MAX
+    scales = _peaks(rows, channels) / _FP8_MAX
     if round_scale:
         return Bounded(np.exp2(np.ceil(np.log2(scales))), np.zeros_like(scales))
     nearest = scales.astype(np.float32)
@@ -57,7 +55,27 @@ def fp8_scales(rows: Array, *, channels: int = 128, round_scale: bool = False) -
 
 def fp8_values(rows: Array, *, channels: int = 128, round_scale: bool = False) -> Bounded:
     """What codes times scales must come to after the low-latency kernel has quantised `rows`."""
-    scales = fp8_scales(rows, channels=channels, round_scale=round_scale).value.repeat(channels, axis=1)
+    return _cast(rows, fp8_scales(rows, channels=channels, round_scale=round_scale).value.repeat(channels, axis=1))
+
+
+def per_token_fp8(rows: Array) -> tuple[Array, Bounded]:
+    """Paddle's built-in with num_per_channel=-1: the exact scales, which are the rows' peaks, and the codes.
+
+    A row's peak becomes 440, so a value is its code times the scale, divided by 440.
+    """
+    peaks = _peaks(rows, rows.shape[-1])
+    return peaks, _cast(rows.astype(np.float64) * (_PER_TOKEN_PEAK / peaks), np.ones_like(peaks))
+
+
+def _peaks(rows: Array, channels: int) -> Array:
+    if rows.ndim != 2 or channels < 1 or rows.shape[1] % channels:
+        raise UsageError(f"Rows of shape {rows.shape} do not split into groups of {channels} channels.")
+    groups = rows.astype(np.float32).reshape(len(rows), rows.shape[1] // channels, channels)
+    peaks: Array = np.maximum(np.abs(groups).max(axis=2).astype(np.float64), _SMALLEST_PEAK)
+    return peaks
+
+
+def _cast(rows: Array, scales: Array) -> Bounded:
     value = rows.astype(np.float64)
     size = np.abs(value)
     cast = np.maximum(_FP8_ROUNDOFF * size, _FP8_HALF_SUBNORMAL * scales)

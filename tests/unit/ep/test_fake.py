@@ -139,9 +139,39 @@ def test_bad_low_latency_dispatches_are_refused(alone, change, error, message):
         alone.low_latency_dispatch(**{**good, **change()})
 
 
-def test_the_built_in_decodes_with_one_queue_pair_as_fastdeploy_gives_it(libraries):
-    buffer = libraries["paddle"].Buffer(group(1), 0, BIG, low_latency_mode=True, num_qps_per_rank=1)
-    assert buffer.low_latency_dispatch(numbered(2), tensor([[0], [2]]), None, 4, 3)[1].tolist() == [1, 0, 1]
+def test_the_built_in_has_limits_of_its_own_in_low_latency_mode(libraries):
+    def dispatch(hidden=1536, top_k=16, queue_pairs=17):
+        buffer = libraries["paddle"].Buffer(group(1), 0, BIG, low_latency_mode=True, num_qps_per_rank=queue_pairs)
+        return buffer.low_latency_dispatch(numbered(1, hidden), tensor([range(top_k)]), None, 4, 17)[1].tolist()
+
+    assert dispatch() == [1] * 16 + [0]
+    for change, message in [
+        ({"hidden": 2560}, "hidden is one of"),
+        ({"top_k": 17}, "at most 16"),
+        ({"queue_pairs": 16}, "would trap.*num_qps_per_rank must be at least 17"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            dispatch(**change)
+
+
+def test_per_token_fp8_sends_the_peak_and_codes_that_reach_440(libraries):
+    x = np.zeros((1, 2048))
+    x[0, :3] = [-55, 8, 29.25]
+    buffer = libraries["paddle"].Buffer(group(1), 0, BIG, low_latency_mode=True)
+    codes, scales = buffer.low_latency_dispatch(tensor(x, BF16), tensor([[0]]), None, 4, 2, num_per_channel=-1)[0]
+    # -440, 64 and 234, each rounded to E4M3.
+    assert (array(codes)[0, 0, :3].tolist(), array(scales)[0, 0].tolist()) == ([-448, 64, 240], [55])
+
+
+def test_the_built_in_keeps_config_in_its_buffer_module(libraries):
+    built_in = libraries["paddle"]
+    assert not hasattr(built_in, "Config") and "Config" not in built_in.__all__
+    assert isinstance(built_in.Buffer.get_dispatch_config(2), built_in.buffer.Config)
+
+
+def test_masking_failed_ranks_is_refused_at_once(deep_ep):
+    with pytest.raises(NotImplementedError, match="enable_shrink=False"):
+        deep_ep.Buffer(group(2), 0, BIG, low_latency_mode=True, enable_shrink=True)
 
 
 @pytest.mark.parametrize(

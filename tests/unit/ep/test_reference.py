@@ -6,7 +6,7 @@ import pytest
 
 from opmatrix.errors import UsageError
 from opmatrix.reference.expert_parallel import Routing
-from opmatrix.reference.expert_parallel_bounds import fp8_scales, fp8_values, pair_rows, sum_bound
+from opmatrix.reference.expert_parallel_bounds import fp8_scales, fp8_values, pair_rows, per_token_fp8, sum_bound
 
 BF16 = ml_dtypes.bfloat16
 # Experts 0 and 1 live on rank 0, experts 2 and 3 on rank 1.
@@ -82,6 +82,13 @@ def test_the_fp8_bounds_hold_for_every_peak(reciprocal):
 def test_rounded_scales_are_the_next_power_of_two():
     rows = np.array([[448], [450], [224], [0]], BF16)
     assert fp8_scales(rows, channels=1, round_scale=True).value.ravel().tolist() == [1, 2, 0.5, 2.0**-22]
+
+
+def test_per_token_scales_are_the_peaks_and_codes_reach_440():
+    peaks, codes = per_token_fp8(np.array([[-55, 8], [0, 0]], BF16))
+    assert peaks.tolist() == [[55], [np.float32(1e-4)]]
+    assert codes.value.tolist() == [[-440, 64], [0, 0]]
+    assert codes.bound == pytest.approx(np.array([[27.5, 4], [2**-10, 2**-10]]), rel=1e-4)
 
 
 def test_rows_are_paired_as_a_multiset():

@@ -1,18 +1,17 @@
 """A fake of paddle.distributed.communication.deep_ep. It runs under that name, so its imports are absolute."""
 
 import os
-import sys
 from typing import Any
 
 from opmatrix_fakes import names
+from opmatrix_fakes.ep import config as _config
 from opmatrix_fakes.ep.buffer import BaseBuffer
-from opmatrix_fakes.ep.config import BUILT_IN, Config, Tensor, require
+from opmatrix_fakes.ep.config import BUILT_IN, Tensor, require
 from opmatrix_fakes.ep.events import EventOverlap, capture_custom_stream, capture_stream, finish
 from opmatrix_fakes.unmodelled import NotModelled
 
 __all__ = [
     "Buffer",
-    "Config",
     "EventOverlap",
     "get_event_from_calc_stream",
     "get_event_from_comm_stream",
@@ -23,8 +22,6 @@ __opmatrix_fake__ = True
 get_event_from_calc_stream = get_event_from_comm_stream = capture_stream
 get_event_from_custom_stream = capture_custom_stream
 __all__ += names.declare(globals(), "M2NBuffer")
-# The real one is a package, with these names spread over two modules.
-buffer = utils = sys.modules[f"{__name__}.buffer"] = sys.modules[f"{__name__}.utils"] = sys.modules[__name__]
 
 
 class Buffer(BaseBuffer):
@@ -40,7 +37,7 @@ class Buffer(BaseBuffer):
     ) -> None:
         super().__init__(group, num_nvl_bytes, num_rdma_bytes, low_latency_mode, num_qps_per_rank)
         if self._uses_nvshmem:
-            os.environ.setdefault("NVSHMEM_DISABLE_P2P", "1")
+            os.environ["NVSHMEM_DISABLE_P2P"] = os.environ.get("NVSHMEM_DISABLE_P2P") or "1"
             os.environ["NVSHMEM_QP_DEPTH"] = "1024"
 
     def barrier_all(self) -> None:
@@ -59,7 +56,7 @@ class Buffer(BaseBuffer):
         topk_idx: Tensor | None = None,
         topk_weights: Tensor | None = None,
         expert_alignment: int = 1,
-        config: Config | None = None,
+        config: _config.Config | None = None,
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
@@ -73,7 +70,7 @@ class Buffer(BaseBuffer):
         x: Tensor,
         handle: tuple[Any, ...],
         topk_weights: Tensor | None = None,
-        config: Config | None = None,
+        config: _config.Config | None = None,
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
@@ -148,3 +145,8 @@ names.declare_methods(
     """,
     owner=__name__,
 )
+
+# The real one is a package of two modules. It does not export Config, which `buffer` takes from paddle.base.core.
+_exported = {name: globals()[name] for name in __all__}
+names.submodule(globals(), "buffer", Config=_config.Config, **_exported)
+names.submodule(globals(), "utils", **_exported)

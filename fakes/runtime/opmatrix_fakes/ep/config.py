@@ -98,12 +98,13 @@ class Flavour(NamedTuple):
     dispatch_chunks: dict[int, Chunks]
     combine_chunks: dict[int, Chunks]
     low_latency_hidden: tuple[int, ...]
+    low_latency_top_k: int
     combine_types: tuple[str, ...]
     # The fork takes int32 or strided scales, and copies rows with TMA, which limits their size.
     any_scales: bool
     copies_with_tma: bool
-    # FastDeploy gives the built-in a single queue pair for all of a rank's experts.
-    shares_queue_pairs: bool
+    # Across nodes, whether normal mode takes any number of queue pairs from one for each channel upward.
+    spare_queue_pairs: bool
     # Whether a Buffer's events are Paddle's own, for which a group's streams can wait.
     paddle_events: bool
 
@@ -130,10 +131,11 @@ FORK = Flavour(
         **dict.fromkeys((144, 160), (2, 720, 8, 128)),
     },
     low_latency_hidden=(1536, 2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192),
+    low_latency_top_k=11,
     combine_types=("bfloat16",),
     any_scales=True,
     copies_with_tma=True,
-    shares_queue_pairs=False,
+    spare_queue_pairs=False,
     paddle_events=False,
 )
 
@@ -154,11 +156,12 @@ BUILT_IN = Flavour(
         128: (1, 560, 12, 128),
         **dict.fromkeys((144, 160), (2, 720, 8, 128)),
     },
-    low_latency_hidden=(2048, 2560, 4096, 5120, 6144, 7168, 8192),
+    low_latency_hidden=(1536, 2048, 4096, 5120, 6144, 7168, 8192),
+    low_latency_top_k=16,
     combine_types=("bfloat16", "float32"),
     any_scales=False,
     copies_with_tma=False,
-    shares_queue_pairs=True,
+    spare_queue_pairs=True,
     paddle_events=True,
 )
 

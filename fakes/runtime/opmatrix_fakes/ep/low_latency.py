@@ -12,9 +12,9 @@ from .config import Runtime, Tensor, low_latency_bytes, require, survive
 from .events import finish
 from .layout import check_tensor, read_indices
 
-MAX_TOP_K = 11
 CHANNELS = 128
 FP8_MAX = np.float32(448)
+PER_TOKEN_PEAK = np.float32(440)
 AMAX_FLOOR = np.float32(1e-4)
 
 # What one rank sends for one expert: the tokens' numbers, their rows and, with FP8, their scales.
@@ -51,11 +51,9 @@ def dispatch(
     require(round_scale or not (use_fp8 and use_ue8m0), "use_ue8m0 comes with round_scale")
     if running_counts is not None:
         check_tensor("cumulative_local_expert_recv_stats", running_counts, (local_experts,), "int32")
-    if not runtime.flavour.shares_queue_pairs:
-        survive(runtime.queue_pairs >= local_experts, f"num_qps_per_rank must be at least {local_experts}")
+    survive(runtime.queue_pairs >= local_experts, f"num_qps_per_rank must be at least {local_experts}")
 
-    channels = hidden if per_token else CHANNELS
-    payload = quantise(to_numpy(x), channels, round_scale, use_ue8m0) if use_fp8 else [to_numpy(x)]
+    payload = quantise(to_numpy(x), per_token, round_scale, use_ue8m0) if use_fp8 else [to_numpy(x)]
     blocks = split_by_expert(payload, indices, experts)
     survive(all(len(block[0]) <= max_tokens for block in blocks), "repeated experts overflow an expert's slots")
     call = f"low_latency_dispatch of at most {max_tokens} {payload[0].dtype} rows of {hidden} to {experts} experts"
@@ -123,11 +121,15 @@ def next_combine_buffer(runtime: Runtime, handle: tuple[Any, ...]) -> Tensor:
     return runtime.combine_buffer
 
 
-def quantise(x: Array, channels: int, round_scale: bool, use_ue8m0: bool) -> list[Array]:
+def quantise(x: Array, per_token: bool, round_scale: bool, use_ue8m0: bool) -> list[Array]:
     """E4M3 codes, and a scale for each group of channels, in the kernel's float32 steps."""
+    channels = x.shape[1] if per_token else CHANNELS
     groups = x.astype(np.float32).reshape(len(x), x.shape[1] // channels, channels)
     amax = np.fmax.reduce(np.abs(groups), axis=2, initial=AMAX_FLOOR)
     scales, factors = amax * (np.float32(1) / FP8_MAX), FP8_MAX / amax
+    if per_token:
+        # What travels is the token's peak itself, and no factor that restores the values.
+        scales, factors = amax, PER_TOKEN_PEAK / amax
     if round_scale:
         scales = ((scales.view(np.uint32) + 0x7FFFFF) & 0x7F800000).view(np.float32)
         factors = np.float32(1) / scales
@@ -195,7 +197,9 @@ def _begin(
     require(not waits_twice, "async_finish and return_recv_hook exclude each other")
     _require_room(runtime, max_tokens, hidden, experts)
     indices = read_indices(topk_idx, experts, tokens)
-    require(indices.shape[1] <= MAX_TOP_K, f"top-k is at most {MAX_TOP_K}")
+    require(
+        indices.shape[1] <= runtime.flavour.low_latency_top_k, f"top-k is at most {runtime.flavour.low_latency_top_k}"
+    )
     survive(not runtime.dirty, "after normal-mode traffic, call clean_low_latency_buffer first")
     return indices
 

@@ -193,7 +193,7 @@ def _require_room(runtime: Runtime, config: Config, columns: Columns) -> None:
         require(runtime.rdma_bytes < INT_MAX, "num_rdma_bytes < 2 GiB for normal-mode traffic across nodes")
         pairs, channels = runtime.queue_pairs, count_channels(config)
         survive(
-            pairs >= channels if runtime.flavour.shares_queue_pairs else pairs == channels or pairs >= 2 * channels,
+            pairs >= channels if runtime.flavour.spare_queue_pairs else pairs == channels or pairs >= 2 * channels,
             f"normal-mode traffic across nodes needs more queue pairs. Pass num_qps_per_rank={2 * channels} or more",
         )
 

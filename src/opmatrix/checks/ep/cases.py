@@ -71,6 +71,8 @@ class Normal(Traffic):
     worst_tokens: bool = False
     # Make every round's dispatch before the first combine, so that several handles are alive.
     overlap: bool = False
+    # allocate_on_comm_stream, which PaddleFleet passes when it overlaps a transfer with computation.
+    comm_stream: bool = False
 
     hidden_limit: ClassVar[int] = 8192
 
@@ -82,6 +84,8 @@ class Normal(Traffic):
             raise ValueError("hidden must be a multiple of 256, and under 8192, where a real kernel traps")
         if self.worst_tokens and not self.with_topk:
             raise ValueError("worst_tokens needs with_topk")
+        if self.comm_stream and not self.asynchronous:
+            raise ValueError("comm_stream needs asynchronous")
 
 
 class Oversized(Normal):

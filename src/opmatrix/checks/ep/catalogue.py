@@ -30,6 +30,7 @@ NORMAL = {
     "fp8": Normal(fp8=True, hidden=7168, tokens=(9,)),
     "without-topk": Normal(with_topk=False),
     "asynchronous": Normal(asynchronous=True),
+    "comm-stream": Normal(asynchronous=True, comm_stream=True, rounds=2),
     "repeats": Normal(rounds=4, tokens=(30, 3, 0)),
     "several-handles": Normal(rounds=3, overlap=True, tokens=(12, 7)),
     "bias": Normal(biases=1, pattern="holes"),

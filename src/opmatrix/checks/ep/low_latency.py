@@ -12,8 +12,8 @@ from opmatrix.checks.ep.cases import LowLatency
 from opmatrix.checks.ep.inputs import BF16, FP8, Batch
 from opmatrix.checks.ep.library import Rank
 from opmatrix.checks.failures import CheckFailed
-from opmatrix.reference.expert_parallel_bounds import fp8_scales, fp8_values, pair_rows
-from opmatrix.reference.quantise import unpack_ue8m0
+from opmatrix.reference.expert_parallel_bounds import fp8_scales, fp8_values, pair_rows, per_token_fp8
+from opmatrix.reference.quantise import BLOCK, unpack_ue8m0
 
 AXES = ("row", "channel")
 # Two halves take turns in the buffer, so what an earlier round left in either differs from this round's.
@@ -125,7 +125,7 @@ def _read(rank: Rank, case: LowLatency, received: Any, shape: tuple[int, ...]) -
         return [_typed("recv_x", bridge.array(received, "recv_x"), BF16, shape)]
     rank.trial.require(isinstance(received, tuple) and len(received) == 2, "recv_x is not (codes, scales)")
     codes, scales = (bridge.array(part, "recv_x") for part in received)
-    groups = case.hidden // _channels(case)
+    groups = 1 if case.payload == "per-token-fp8" else case.hidden // BLOCK
     if case.payload == "ue8m0":
         scales = unpack_ue8m0(_typed("the scales", scales, np.int32, (*shape[:2], groups // 4)))
     if groups > 1 and rank.trial.subject.backend != "impl":
@@ -140,17 +140,25 @@ def _judge_rows(rank: Rank, case: LowLatency, expected: Array, rows: Array, scal
         in_order: Array = expected[pair_rows(rows, expected)]
         rank.trial.exact("an expert's rows in recv_x", rows, in_order, bits=True, axes=AXES)
         return in_order
-    with np.errstate(all="ignore"):
-        values = rows.astype(np.float64) * scales.repeat(_channels(case), axis=1)
+    if case.payload == "per-token-fp8":
+        peaks, codes = per_token_fp8(expected)
+        order = pair_rows(_scaled(rows, scales), _scaled(codes.value, peaks))
+        rank.trial.exact("FP8 scales, which are each token's peak", scales, peaks[order], axes=("row", "group"))
+        rank.trial.within("FP8 codes", rows, codes.value[order], codes.bound[order], axes=AXES)
+        in_order = expected[order]
+        return in_order
+    values = _scaled(rows, scales)
     in_order = expected[pair_rows(values, expected)]
-    how: dict[str, Any] = {"channels": _channels(case), "round_scale": case.payload in ("rounded-fp8", "ue8m0")}
+    how: dict[str, Any] = {"round_scale": case.payload in ("rounded-fp8", "ue8m0")}
     rank.trial.within("FP8 scales", scales, *fp8_scales(in_order, **how), axes=("row", "group"))
     rank.trial.within("FP8 values", values, *fp8_values(in_order, **how), axes=AXES)
     return in_order
 
 
-def _channels(case: LowLatency) -> int:
-    return case.hidden if case.payload == "per-token-fp8" else 128
+def _scaled(codes: Array, scales: Array) -> Array:
+    with np.errstate(all="ignore"):
+        values: Array = codes.astype(np.float64) * scales.repeat(codes.shape[1] // scales.shape[1], axis=1)
+    return values
 
 
 def _typed(name: str, array: Array, dtype: Any, shape: tuple[int, ...]) -> Array:

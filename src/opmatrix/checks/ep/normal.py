@@ -54,6 +54,8 @@ class RoundTrip:
         options = rank.need("dispatch", num_worst_tokens=self.room) if case.worst_tokens else {}
         if case.biases:
             rank.need("combine", bias=None)
+        for method in ("get_dispatch_layout", "dispatch", "combine") if case.comm_stream else ():
+            rank.need(method, allocate_on_comm_stream=True)
 
         topk_idx, weights = (self._mine(arrays) for arrays in (self.routing.topk_idx, batch.weights))
         if case.with_topk:
@@ -147,7 +149,8 @@ class RoundTrip:
     def _stream(self, after: Any = None) -> dict[str, Any]:
         if not self.case.asynchronous:
             return {}
-        return {"previous_event": after or self.rank.call(self.buffer, "capture"), "async_finish": True}
+        options = {"allocate_on_comm_stream": True} if self.case.comm_stream else {}
+        return {"previous_event": after or self.rank.call(self.buffer, "capture"), "async_finish": True, **options}
 
     def _call(self, name: str, *arguments: Any, after: Any = None, **options: Any) -> Any:
         returned = self.rank.call(self.buffer, name, *arguments, **options, **self._stream(after))
