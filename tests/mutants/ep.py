@@ -7,8 +7,8 @@ def normal(name, old, new, first):
     return Bug(name, "opmatrix_fakes/ep/normal.py", old, new, first=f"2-ranks/{first}")
 
 
-def low_latency(name, old, new, first, provider="new"):
-    return Bug(name, "opmatrix_fakes/ep/low_latency.py", old, new, first=f"2-ranks/{first}", provider=provider)
+def low_latency(name, old, new, first, **where):
+    return Bug(name, "opmatrix_fakes/ep/low_latency.py", old, new, first=f"2-ranks/{first}", **where)
 
 
 def layout(name, old, new, first):
@@ -154,6 +154,8 @@ BUGS = [
         "    return total.astype(",
         "    total[255:, 512:1024] = total[255:, 512:1024][:, ::-1]\n    return total.astype(",
         "reports/700-full-buffer",
+        # On Blackwell such a row is a known defect.
+        host="sm90",
     ),
     low_latency("the scale has no floor", "np.float32(1e-4)", "np.float32(1e-30)", "low-latency/fp8"),
     low_latency("FP8 peaks at 440", "np.float32(448)", "np.float32(440)", "low-latency/fp8", provider="paddle"),

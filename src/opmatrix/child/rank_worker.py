@@ -46,6 +46,18 @@ class LeftEarly(Exception):
         self.failure = failure
 
 
+def store_at(host: str, port: int) -> dict[str, str]:
+    # Paddle's Python and its C++ read different ones, and a cluster may have set any of them.
+    return {"PADDLE_MASTER": f"{host}:{port}", "MASTER_ADDR": host, "MASTER_PORT": str(port)}
+
+
+def launched_store_host() -> str:
+    """Where launched ranks find rank 0, in the order in which Paddle looks."""
+    if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
+        return os.environ["MASTER_ADDR"]
+    return (os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]).partition(":")[0]
+
+
 def environment(rank: int, ranks: int, port: int, device: str) -> dict[str, str]:
     variables = {
         "PADDLE_TRAINER_ID": str(rank),
@@ -53,10 +65,7 @@ def environment(rank: int, ranks: int, port: int, device: str) -> dict[str, str]
         # Paddle wants an endpoint for each rank, but dials only the store's.
         "PADDLE_CURRENT_ENDPOINT": f"{LOOPBACK}:{port}",
         "PADDLE_TRAINER_ENDPOINTS": ",".join([f"{LOOPBACK}:{port}"] * ranks),
-        # Paddle's Python and its C++ read different ones, and a cluster may have set any of them.
-        "PADDLE_MASTER": f"{LOOPBACK}:{port}",
-        "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": str(port),
+        **store_at(LOOPBACK, port),
     }
     if device == "gpu":
         return {**variables, "PADDLE_DISTRI_BACKEND": "nccl", "FLAGS_selected_gpus": str(rank)}
@@ -122,15 +131,15 @@ def _join() -> Any:
     import paddle.distributed  # noqa: F401
 
     if os.environ["PADDLE_TRAINER_ID"] != "0":
-        _wait_for_store(int(os.environ["MASTER_PORT"]))
+        _wait_for_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     return default_group()
 
 
-def _wait_for_store(port: int) -> None:
+def _wait_for_store(host: str, port: int) -> None:
     """Paddle would wait too, but it sleeps for seconds between tries."""
     while True:
         with socket.socket() as caller:
-            if caller.connect_ex((LOOPBACK, port)) == 0:
+            if caller.connect_ex((host, port)) == 0:
                 return
         time.sleep(process.POLL_SECONDS)
 

@@ -31,6 +31,7 @@ Value = TypeVar("Value")
 MOST_RANKS = 64
 _STRAGGLER_SECONDS = 0.5
 _GOODBYE_SECONDS = 5
+_BESIDE_POLL_SECONDS = 0.1
 
 
 class RankError(RuntimeError):
@@ -137,14 +138,14 @@ class JoinedRanks(Generic[Value]):
     def __exit__(self, *exception: object) -> None:
         """The group belongs to the launcher."""
 
-    def call(self, *arguments: object) -> list[Value]:
+    def call(self, *arguments: object, timeout: float | None = None) -> list[Value]:
         import paddle.distributed
 
         if _failures:
             raise RankError(self.rank, f"the launched ranks are out of step since {_failures[0].summary}", "")
         results: list[Value] = []
         try:
-            with _exit_after(self._timeout):
+            with _exit_after(timeout or self._timeout):
                 group = default_group()
                 paddle.distributed.all_gather_object(results, self._result(group, arguments), group)
         except Exception as error:
@@ -223,16 +224,18 @@ class Ranks(Generic[Value]):
         finally:
             self._kill()
 
-    def call(self, *arguments: object) -> list[Value]:
+    def call(self, *arguments: object, timeout: float | None = None) -> list[Value]:
         if not self._children and self._reference is None:
             _prepare_to_fork()
-        deadline = time.monotonic() + self._timeout
+        timeout = timeout or self._timeout
+        deadline = time.monotonic() + timeout
         try:
             if not self._children:
-                self._start(deadline)
+                self._start()
+                self._replies(deadline, timeout)
             for child in self._children:
                 child.send(arguments)
-            replies = self._replies(deadline)
+            replies = self._replies(deadline, timeout)
         except BaseException:
             self._kill()
             raise
@@ -244,19 +247,18 @@ class Ranks(Generic[Value]):
         self._children = []
         self._resources.close()
 
-    def _start(self, deadline: float) -> None:
+    def _start(self) -> None:
         port = _reserve_port(self._resources)
         for rank in range(self.count):
             child = self._start_rank(rank_worker.environment(rank, self.count, port, self._device))
             self._children.append(self._resources.enter_context(child))
-        self._replies(deadline)
 
     def _start_rank(self, variables: dict[str, str]) -> process.Child:
         if self._reference is None:
             return process.fork(rank_worker.serve, self._function, variables, timeout=math.inf)
         return process.spawn(rank_worker.serve_fresh, self._reference, sys.path, variables, timeout=math.inf)
 
-    def _replies(self, deadline: float) -> list[Reply | None]:
+    def _replies(self, deadline: float, timeout: float) -> list[Reply | None]:
         """One from each rank, or None from a rank that was left waiting."""
         children = self._children
         give_up = math.inf
@@ -269,8 +271,62 @@ class Ranks(Generic[Value]):
             if all(child.messages for child in children) or time.monotonic() > give_up:
                 return [child.messages.pop() if child.messages else None for child in children]
             if time.monotonic() > deadline:
-                raise stall(children, f"after {self._timeout:g} s")
+                raise stall(children, f"after {timeout:g} s")
             time.sleep(process.POLL_SECONDS)
+
+
+class RanksBeside(Ranks[Value]):
+    """A fresh child of each launched rank, in a group of their own. If they die or hang, the launched ranks live on.
+
+    Every launched rank makes the same calls, and gets the same results or the same RankError.
+    """
+
+    def __init__(self, function: Callable[..., Value], device: str, timeout: float) -> None:
+        self._launched: JoinedRanks[Any] = JoinedRanks(lambda group, value: value, device, timeout)
+        super().__init__(function, self._launched.count, device, timeout, fresh=True)
+
+    def _start(self) -> None:
+        port = self._launched.call(_reserve_port(self._resources))[0]
+        child = self._start_rank(rank_worker.store_at(rank_worker.launched_store_host(), port))
+        self._children.append(self._resources.enter_context(child))
+
+    def _replies(self, deadline: float, timeout: float) -> list[Reply | None]:
+        [child], give_up = self._children, math.inf
+        while True:
+            time.sleep(_BESIDE_POLL_SECONDS)
+            # Clocks differ, so all ranks act on what they share, and never on their own alone.
+            now = time.monotonic()
+            shared = self._launched.call((self._state_of(child), now > deadline, now > give_up))
+            states, late, tired = zip(*shared, strict=True)
+            if any(isinstance(state, RankError) for state in states):
+                # Look again: a death, which goes before the errors that it causes, can be the last to show.
+                time.sleep(_SETTLE_SECONDS)
+                errors = [each for each in self._launched.call(self._state_of(child)) if isinstance(each, RankError)]
+                raise min(errors, key=lambda error: " raised " in error.summary)
+            if all(states) or any(tired):
+                child.messages.clear()
+                return list(states)
+            if any(state and state.early for state in states):
+                give_up = min(give_up, now + _STRAGGLER_SECONDS)
+            elif any(late):
+                raise self._stall(child, [rank for rank, state in enumerate(states) if not state], timeout)
+
+    def _state_of(self, child: Child) -> RankError | Reply | None:
+        rank = self._launched.rank
+        if finished := child.poll():
+            raised = [f"raised {plain(reply.raised)}" for reply in child.messages if reply.raised]
+            return RankError(rank, f"rank {rank} {[*raised, finished.ending][0]}", _last_output(rank, finished.output))
+        reply: Reply | None = child.messages[0] if child.messages else None
+        if reply and reply.raised:
+            child.stop()
+            return self._state_of(child)
+        return reply
+
+    def _stall(self, child: Child, unfinished: list[int], timeout: float) -> RankError:
+        outputs = self._launched.call(child.stop(timed_out=True).output)
+        shown = [rank for rank in unfinished if not _waits_for_others(outputs[rank])] or unfinished
+        output = "\n".join(_last_output(rank, outputs[rank]) for rank in shown)
+        return RankError(shown[0], f"{_name(shown)} stalled: still running after {timeout:g} s", output, stalled=True)
 
 
 def _prepare_to_fork() -> None:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from mutants.bugs import Bug, planted
 from opmatrix.checks.ep import SUITE, inputs
 from opmatrix.checks.ep.cases import LowLatency, Normal
 from opmatrix.checks.ep.catalogue import checks_for
@@ -92,11 +93,11 @@ def test_what_an_implementation_lacks_is_not_run(fork):
             raise NotImplementedError("not yet")
         return honest(buffer, x, **options)
 
-    cases = ["normal/empty-rank", "normal/random", "layer/prefill", "reports/722-hidden-8192"]
+    cases = ["normal/empty-rank", "normal/random", "layer/prefill", "reports/208-unequal-capacities"]
     empty, partly, layer, trap = run(changed(fork, "dispatch", plain_only), *cases)
     assert (empty.status, partly.status, layer.status, trap.status) == ("not run", "passed", "not run", "not run")
     assert "cached dispatch" in partly.data["not_run"]
-    assert "https://github.com/deepseek-ai/DeepEP/issues/722" in trap.summary
+    assert "https://github.com/deepseek-ai/DeepEP/issues/208" in trap.summary
 
 
 def test_normal_mode_passes_on_a_build_without_nvshmem(fork, monkeypatch):
@@ -105,6 +106,45 @@ def test_normal_mode_passes_on_a_build_without_nvshmem(fork, monkeypatch):
 
     monkeypatch.setattr(fork.value.Config, "get_rdma_buffer_size_hint", refuse)
     assert [result.status for result in run(fork, "normal/random", "buffer/destroy")] == ["passed", "passed"]
+
+
+def test_wide_rows_are_one_expected_failure_of_the_fork_and_a_plain_one_of_an_implementation(fork):
+    case = "reports/722-hidden-8192"
+    known, after = run(fork, case, "normal/random")
+    assert (known.outcome, after.outcome) == ("expected failure", "passed")
+    assert run(implementation("deep_ep", fork.value), case)[0].outcome == "failed"
+    assert [check.id for check in SUITE.checks if check.defect and case in check.id] == [SUITE.checks[-1].id]
+
+
+@pytest.mark.parametrize(
+    ("rows", "host", "outcome"),
+    [("255:", "sm100", "expected failure"), ("255:", "sm90", "failed"), ("128:", "sm100", "failed")],
+)
+def test_only_a_few_wrong_rows_on_blackwell_are_the_known_race(rows, host, outcome):
+    line = "    return total.astype("
+    bug = Bug("", "opmatrix_fakes/ep/low_latency.py", line, f"    total[{rows}, :512] += 1\n{line}", host=host)
+    with planted("deep_ep", bug) as subject:
+        assert run(subject, "reports/700-full-buffer")[0].outcome == outcome
+
+
+@pytest.mark.parametrize("profile", ["quick", pytest.param("full", marks=pytest.mark.soak)])
+def test_default_cases_suit_the_narrowest_real_built_in(profile):
+    """It compiles two hidden sizes, takes a top-k of 9, and wants exactly one queue pair for each local expert."""
+    old = "(1536, 2048, 4096, 5120, 6144, 7168, 8192),\n    low_latency_top_k=16"
+    narrow = Bug("", "opmatrix_fakes/ep/config.py", old, "(7168, 8192), low_latency_top_k=9", provider="paddle")
+    cases = ["low-latency/top-8", "low-latency/fp8", "buffer/both-modes", "refusals", "reports/374-*", "reports/pad*"]
+    with planted("deep_ep", narrow) as fake:
+        honest = fake.value.Buffer.clean_low_latency_buffer
+
+        def clean(buffer, max_tokens, hidden, experts):
+            assert buffer.runtime.queue_pairs == experts // buffer.group_size
+            honest(buffer, max_tokens, hidden, experts)
+
+        fake.value.Buffer.clean_low_latency_buffer = clean
+        real = replace(fake, target=replace(fake.target, backend="real"))
+        results = run(real, *(cases if profile == "quick" else ["*low-latency*", "reports/427-*"]), examples=5)
+    assert {result.status for result in results} - {"not run"} == {"passed"}
+    assert sum(result.status == "passed" for result in results) >= len(cases)
 
 
 def test_a_generated_failure_shrinks_to_one_token_and_replays(fork):
@@ -165,6 +205,7 @@ def test_patterns_are_what_they_say(pattern, holds):
         (Normal, {"tokens": 3}, "must be like"),
         (Normal, {"choices": (((0,),),)}, "top_k = 4"),
         (Normal, {"pattern": "odd"}, "one of"),
+        (Normal, {"comm_stream": True}, "needs asynchronous"),
         (LowLatency, {"tokens": (509,)}, "508"),
         (LowLatency, {"hook": True, "asynchronous": True}, "exclude"),
         (LowLatency, {"pattern": "repeated"}, "overflow"),

@@ -9,7 +9,7 @@ from typing import ClassVar
 # Small enough for a buffer's size hint and a rank's references to fit in a few GiB.
 MAX_ELEMENTS = 2**25
 PATTERNS = ("random", "holes", "nowhere", "one-expert", "crowded", "stay-home", "repeated")
-# The sizes that the fork and the built-in both have kernels for.
+# The fork has kernels for these, and so have some versions of the built-in.
 LOW_LATENCY_HIDDEN = (2048, 4096, 5120, 6144, 7168)
 
 Choices = tuple[tuple[tuple[int, ...], ...], ...]
@@ -89,7 +89,7 @@ class Normal(Traffic):
 
 
 class Oversized(Normal):
-    """For fakes only."""
+    """For the one case that is meant to trap."""
 
     hidden_limit = 8193
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from opmatrix.checks.defects import Defect
 from opmatrix.checks.ep import low_latency, normal, numerics, refusals, strategies
 from opmatrix.checks.ep.cases import LowLatency, Normal, Oversized
 from opmatrix.checks.ep.library import Body, on_ranks
@@ -68,8 +69,9 @@ OTHERS: dict[str, tuple[Body, Any]] = {
 HEAVY: dict[str, tuple[Body, Any]] = {
     "normal/queues-wrap": (normal.round_trips, Normal(tokens=(3000,), pattern="crowded", top_k=2)),
     "layer/decode": (numerics.decode, LowLatency(tokens=(5, 3), pattern="holes", hook=True)),
-    "reports/427-crowded-experts": (low_latency.round_trips, LowLatency(tokens=(508, 60), pattern="crowded", top_k=2)),
-    "reports/700-full-buffer": (numerics.rare_corruption, LowLatency(tokens=(256,), top_k=2, rounds=10)),
+    # With more experts for each of so many tokens, the combine could meet the race of report 700.
+    "reports/427-crowded-experts": (low_latency.round_trips, LowLatency(tokens=(508, 60), pattern="crowded", top_k=1)),
+    "reports/700-full-buffer": (numerics.rare_corruption, LowLatency(tokens=(256,), top_k=8, rounds=10)),
 }
 FULL: dict[str, tuple[Body, Any]] = {
     "reports/700-soak": (numerics.rare_corruption, LowLatency(tokens=(256,), top_k=8, hidden=7168, rounds=100)),
@@ -79,26 +81,41 @@ FULL: dict[str, tuple[Body, Any]] = {
         LowLatency(tokens=(128,), local_experts=32, top_k=8, hidden=7168, payload="fp8", hook=True),
     ),
 }
-TRAPS: dict[str, tuple[Body, Any, str]] = {
-    "reports/722-hidden-8192": (refusals.hidden_8192, Oversized(hidden=8192, tokens=(3,)), f"it traps ({ISSUES}/722)"),
-    "reports/208-unequal-capacities": (refusals.unequal_capacities, LowLatency(), f"it hangs ({ISSUES}/208)"),
-}
+WIDE_ROWS = Oversized(hidden=8192, tokens=(3,))
+# Paddle's built-in has had the faulty copy in some versions, so no provider is left out.
+WIDE_ROWS_TRAP = Defect(
+    "normal mode traps on a bfloat16 row of 8192 channels",
+    f"{ISSUES}/722",
+    kinds=("raised", "crash"),
+    sign=r"(?i)under 16,384|illegal instruction|launch failure|kNumTMABytesPerWarp",
+)
+COMBINE_RACE = Defect(
+    "the low-latency combine lacks a fence, and now and then returns a wrong row at 256 tokens or more",
+    f"{ISSUES}/700",
+    # A few tokens, not a combine that is wrong throughout.
+    sign=r"(?s)combined_x: .*\n  token: [^\n]*\([1-8] of 256\)",
+    gpus=(10,),
+    providers=("old", "new", "standalone"),
+)
 # Eight ranks are slow on a laptop, so the quick profile has only these for them.
 QUICK_ON_A_FULL_NODE = {"normal/random", "normal/unequal-ranks", "normal/fp8", "low-latency/minus-one"}
 
 
-def checks_for(ranks: int, *, sample: bool = False) -> Iterator[Check]:
-    """With `sample`, all but a few are left to the full profile."""
+def checks_for(ranks: int, *, sample: bool = False, again: bool = False) -> Iterator[Check]:
+    """With `sample`, all but a few are left to the full profile. With `again`, fewer ranks have met the sure trap."""
     prefix = f"{ranks}-ranks"
 
-    def check(name: str, body: Body, case: Any, quick: bool = True, fakes_only: str = "") -> Check:
+    def check(name: str, body: Body, case: Any, quick: bool = True, **options: Any) -> Check:
         profile: Profile = "quick" if quick and (not sample or name in QUICK_ON_A_FULL_NODE) else "full"
-        return fixed(f"{prefix}/{name}", on_ranks(ranks, body), case, profile=profile, fakes_only=fakes_only)
+        if body is numerics.rare_corruption:
+            options["defect"] = COMBINE_RACE
+        return fixed(f"{prefix}/{name}", on_ranks(ranks, body), case, profile=profile, **options)
 
     yield from (check(f"normal/{name}", normal.round_trips, case) for name, case in NORMAL.items())
     yield from (check(f"low-latency/{name}", low_latency.round_trips, case) for name, case in LOW_LATENCY.items())
     yield from (check(name, body, case) for name, (body, case) in OTHERS.items())
-    yield from (check(name, body, case, fakes_only=why) for name, (body, case, why) in TRAPS.items())
+    hangs = f"it hangs ({ISSUES}/208)"
+    yield check("reports/208-unequal-capacities", refusals.unequal_capacities, LowLatency(), fakes_only=hangs)
     examples = 0 if sample else max(10, 60 // ranks)
     yield generated(
         f"{prefix}/generated/normal",
@@ -118,3 +135,7 @@ def checks_for(ranks: int, *, sample: bool = False) -> Iterator[Check]:
     )
     yield from (check(name, body, case, quick=ranks == 2) for name, (body, case) in HEAVY.items())
     yield from (check(name, body, case, quick=False) for name, (body, case) in FULL.items())
+    if again:
+        yield check("reports/722-hidden-8192", refusals.hidden_8192, WIDE_ROWS, fakes_only=f"it traps ({ISSUES}/722)")
+    else:
+        yield check("reports/722-hidden-8192", normal.round_trips, WIDE_ROWS, defect=WIDE_ROWS_TRAP)

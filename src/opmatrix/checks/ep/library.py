@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from opmatrix.checks.ep.cases import LowLatency
 from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.subject import Subject, open_subject
 from opmatrix.checks.target import Settings, Target
 from opmatrix.checks.trial import Report, Trial
 from opmatrix.child.rank_worker import LeftEarly
-from opmatrix.child.ranks import JoinedRanks, RankError, Ranks, launched_ranks
+from opmatrix.child.ranks import JoinedRanks, RankError, Ranks, RanksBeside, launched_ranks
 
 # A real buffer is slow to make, so each rank keeps one of each kind, with room for the largest usual case.
 _LARGEST_ROW_BYTES = 2 * 8192
 _USUAL_LOW_LATENCY = (256, 7168)
-_RANKS_ON_A_NODE = 8
+# Every version of Paddle's built-in has a low-latency kernel for this size, and few have one for 2048.
+_BUILT_IN_HIDDEN = 7168
+RANKS_ON_A_NODE = 8
 _QUEUE_PAIRS_ACROSS_NODES = 24
 _buffers: dict[str, tuple[object, Any]] = {}
 
@@ -83,12 +88,26 @@ class Rank:
     def buffer_class(self) -> Any:
         return self.trial.subject.function("Buffer")
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.takes("low_latency_dispatch", "expertwise_scale")
+
+    def fitted(self, case: Any) -> Any:
+        """The case, with a hidden size that this build compiles in place of the default one."""
+        is_default = isinstance(case, LowLatency) and case.hidden == LowLatency.hidden
+        if is_default and self.trial.subject.backend != "fake" and self.is_built_in:
+            # A typed case may be too large at that size.
+            with contextlib.suppress(ValueError):
+                case = dataclasses.replace(case, hidden=_BUILT_IN_HIDDEN)
+                self.trial.note(hidden=case.hidden)
+        return case
+
     def nvl_bytes(self) -> int:
         return self._size_hint("get_nvl_buffer_size_hint")
 
     def rdma_bytes(self) -> int:
         """One node needs none, and a build without NVSHMEM raises when it is asked."""
-        return self._size_hint("get_rdma_buffer_size_hint") if self.count > _RANKS_ON_A_NODE else 0
+        return self._size_hint("get_rdma_buffer_size_hint") if self.count > RANKS_ON_A_NODE else 0
 
     def normal_buffer(self) -> Any:
         """Without low-latency mode, so that a host without NVSHMEM can still pass the normal checks."""
@@ -106,7 +125,7 @@ class Rank:
         self.method(self.buffer_class, "low_latency_dispatch")
         # Some builds want exactly one queue pair for each local expert.
         shapes, queue_pairs = [(max_tokens, hidden), _USUAL_LOW_LATENCY], experts // self.count
-        if mixed and self.count > _RANKS_ON_A_NODE:
+        if mixed and self.count > RANKS_ON_A_NODE:
             # Across nodes, normal mode refuses 2 GiB of RDMA buffer, and traps without a queue pair for each SM.
             shapes, queue_pairs = shapes[:1], max(queue_pairs, _QUEUE_PAIRS_ACROSS_NODES)
         size = max(
@@ -121,12 +140,21 @@ class Rank:
             # NVSHMEM serves one buffer at a time, and across nodes the normal one uses it too.
             if "low-latency" in _buffers or self.rdma_bytes():
                 forget_buffers()
-            options = {"low_latency_mode": True, "num_qps_per_rank": queue_pairs}
+            options = {"low_latency_mode": True, "num_qps_per_rank": queue_pairs, **self._choose_nvlink()}
             made = self.trial.call(self.buffer_class, self.group, self.nvl_bytes(), size, **options)
             _buffers["low-latency"] = key, made
         buffer = _buffers["low-latency"][1]
         self.call(buffer, "clean_low_latency_buffer", max_tokens, hidden, experts)
         return buffer
+
+    def _choose_nvlink(self) -> dict[str, bool]:
+        """One node needs no RDMA card if NVLink may be used. The built-in forbids that unless the variable is set."""
+        if self.count <= RANKS_ON_A_NODE:
+            os.environ.setdefault("NVSHMEM_DISABLE_P2P", "0")
+        # The fork overwrites the variable from this option.
+        option = "allow_nvlink_for_low_latency_mode"
+        is_forbidden = os.environ.get("NVSHMEM_DISABLE_P2P", "")[:1].lower() not in ("", "0", "n", "f")
+        return {option: False} if is_forbidden and self.takes("__init__", option) else {}
 
     def _size_hint(self, hint: str) -> int:
         names = ("get_dispatch_config", "get_combine_config")
@@ -145,42 +173,63 @@ class _Heard(NamedTuple):
     unfinished: bool = False
 
 
+AnyRanks = Ranks[_Heard] | JoinedRanks[_Heard]
+
+
 class Pool(contextlib.ExitStack):
     """One set of ranks at a time, since on GPUs each holds the first devices."""
 
     def __init__(self, subject: Subject, settings: Settings) -> None:
         super().__init__()
-        self._subject = subject
-        self._settings = settings
-        self._ranks: Ranks[_Heard] | JoinedRanks[_Heard] | None = None
+        self.subject = subject
+        self.settings = settings
+        self.timeout = settings.timeout * _SHARE_OF_TIMEOUT
+        self._ranks: AnyRanks | None = None
 
     def run(self, trial: Trial, count: int, body: Body, case: Any) -> None:
-        ranks = self._ranks_of(count)
+        self.call(self._ranks_of(count), trial, body, case)
+
+    def call(self, ranks: AnyRanks, trial: Trial, body: Body, case: Any, timeout: float | None = None) -> None:
         try:
-            answers = ranks.call(self._subject.target, self._settings, trial.case, body, case)
+            answers = ranks.call(self.subject.target, self.settings, trial.case, body, case, timeout=timeout)
         except RankError as error:
             raise CheckFailed(error.summary, error.output, kind="hang" if error.stalled else "crash") from None
         heard = [(rank, answer) for rank, answer in enumerate(answers) if answer is not None]
-        if self._subject.device == "gpu" and any(answer.unfinished for _, answer in heard):
-            self.close()
-            self._ranks = None
+        if self.subject.device == "gpu" and ranks is self._ranks and any(answer.unfinished for _, answer in heard):
+            self.stop_ranks()
         for rank, answer in sorted(heard, key=lambda each: _precedence(each[1])):
             trial.absorb(answer.report, f"rank {rank}")
 
-    def _ranks_of(self, count: int) -> Ranks[_Heard] | JoinedRanks[_Heard]:
-        if self._ranks is not None and self._ranks.count == count:
-            return self._ranks
-        subject, timeout = self._subject, self._settings.timeout * _SHARE_OF_TIMEOUT
+    def expendable_ranks(self, count: int) -> contextlib.AbstractContextManager[AnyRanks]:
+        """Ranks that may die or hang, and leave later checks unharmed. Launched ones cannot be replaced."""
+        target = self.subject.target
+        # Another process cannot load an implementation that was handed over as a value.
+        if launched_ranks() and (target.impl or target.backend != "impl"):
+            return RanksBeside(_serve_fresh, self.subject.device, self.timeout)
+        return contextlib.nullcontext(self._ranks_of(count))
+
+    def require_gpus(self, count: int) -> None:
+        subject = self.subject
         if subject.device == "gpu" and not launched_ranks() and (gpus := len(subject.bridge.gpus())) < count:
             raise NotRun(f"needs {count} GPUs, one for each rank; this process sees {gpus}")
+
+    def stop_ranks(self) -> None:
         self.close()
+        self._ranks = None
+
+    def _ranks_of(self, count: int) -> AnyRanks:
+        if self._ranks is not None and self._ranks.count == count:
+            return self._ranks
+        self.require_gpus(count)
+        self.close()
+        subject = self.subject
         if launched_ranks():
-            self._ranks = JoinedRanks(functools.partial(_serve, subject), subject.device, timeout)
+            self._ranks = JoinedRanks(functools.partial(_serve, subject), subject.device, self.timeout)
             self.callback(forget_buffers)
         elif subject.can_fork:
-            self._ranks = Ranks(functools.partial(_serve, subject), count, "cpu", timeout, fresh=False)
+            self._ranks = Ranks(functools.partial(_serve, subject), count, "cpu", self.timeout, fresh=False)
         else:
-            self._ranks = Ranks(_serve_fresh, count, subject.device, timeout, fresh=True)
+            self._ranks = Ranks(_serve_fresh, count, subject.device, self.timeout, fresh=True)
         self.push(self._ranks)
         return self._ranks
 
@@ -197,7 +246,7 @@ def _serve(subject: Subject, group: Any, target: Target, settings: Settings, id:
     def run(trial: Trial) -> None:
         nonlocal reached_the_end
         try:
-            body(rank, case)
+            body(rank, rank.fitted(case))
             reached_the_end = True
         finally:
             # Whatever else went wrong, it went wrong after this.

@@ -47,7 +47,7 @@ def round_trips(rank: Rank, case: LowLatency, buffer: Any = None) -> None:
 
 def dispatch_arguments(rank: Rank, x: Tensor, topk_idx: Tensor, max_tokens: int, experts: int) -> list[Any]:
     """Paddle's built-in takes one more argument than the fork, in the middle."""
-    scale = [None] if rank.takes("low_latency_dispatch", "expertwise_scale") else []
+    scale = [None] if rank.is_built_in else []
     return [x, topk_idx, *scale, max_tokens, experts]
 
 
@@ -145,8 +145,7 @@ def _judge_rows(rank: Rank, case: LowLatency, expected: Array, rows: Array, scal
         order = pair_rows(_scaled(rows, scales), _scaled(codes.value, peaks))
         rank.trial.exact("FP8 scales, which are each token's peak", scales, peaks[order], axes=("row", "group"))
         rank.trial.within("FP8 codes", rows, codes.value[order], codes.bound[order], axes=AXES)
-        in_order = expected[order]
-        return in_order
+        return np.take(expected, order, axis=0)
     values = _scaled(rows, scales)
     in_order = expected[pair_rows(values, expected)]
     how: dict[str, Any] = {"round_scale": case.payload in ("rounded-fp8", "ue8m0")}

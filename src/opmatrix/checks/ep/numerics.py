@@ -31,9 +31,9 @@ def both_modes(rank: Rank, case: LowLatency) -> None:
 
 
 def new_shapes_without_cleaning(rank: Rank, case: LowLatency) -> None:
-    if rank.trial.subject.backend == "real" and rank.takes("low_latency_dispatch", "expertwise_scale"):
+    if rank.trial.subject.backend == "real" and rank.is_built_in:
         raise NotRun("the built-in may predate https://github.com/deepseek-ai/DeepEP/pull/313, and would then hang")
-    larger = dataclasses.replace(case, hidden=2 * case.hidden, spare=8)
+    larger = dataclasses.replace(case, hidden=max(case.hidden, 4096), spare=8)
     buffer = low_latency.buffer_for(rank, larger)
     for shape in (case, larger, case):
         low_latency.round_trips(rank, shape, buffer)
@@ -51,9 +51,9 @@ def destroy(rank: Rank, case: Normal) -> None:
 
 
 def rare_corruption(rank: Rank, case: LowLatency) -> None:
-    """A race needs many rounds to show. A fake has none, so a few rounds rehearse the check."""
+    """A race needs many rounds and many experts to show. A fake has none, so a few of each rehearse the check."""
     if rank.trial.subject.backend == "fake":
-        case = dataclasses.replace(case, rounds=min(case.rounds, 2))
+        case = dataclasses.replace(case, rounds=min(case.rounds, 2), top_k=min(case.top_k, 2))
     rank.trial.note(rounds=case.rounds)
     low_latency.round_trips(rank, case)
 

@@ -29,7 +29,7 @@ def refuses_too_many_tokens(rank: Rank, case: LowLatency) -> None:
 
 def hidden_8192(rank: Rank, case: Normal) -> None:
     """The fork's copy through TMA cannot hold such a row. The built-in has no such copy, and must get it right."""
-    if rank.takes("low_latency_dispatch", "expertwise_scale"):
+    if rank.is_built_in:
         normal.round_trips(rank, case)
         return
     buffer, tensor = rank.normal_buffer(), rank.trial.bridge.tensor
