@@ -163,9 +163,15 @@ def test_a_generated_failure_shrinks_to_one_token_and_replays(fork):
 def test_the_layer_notices_experts_with_each_others_matrices(fork, monkeypatch, name):
     deep_gemm = fork.sibling("deep_gemm").value
     honest = getattr(deep_gemm, name)
-    monkeypatch.setattr(deep_gemm, name, lambda a, b, *rest: honest(a, (b[0], b[1].flip(0)), *rest))
+    tensor, array = fork.bridge.tensor, fork.bridge.array
+    monkeypatch.setattr(deep_gemm, name, lambda a, b, *rest: honest(a, (tensor(array(b[0])[::-1]), b[1]), *rest))
     [result] = run(fork, "layer/prefill" if "contiguous" in name else "layer/decode")
     assert result.data["kind"] == "mismatch" and "the layer's output" in result.summary
+
+
+def test_the_layer_avoids_the_defects_of_the_earliest_deep_gemm():
+    with open_subject(Target("deep_ep", "fake", host="sm100", release="early")) as subject:
+        assert [result.status for result in run(subject, "layer")] == ["passed", "passed"]
 
 
 def test_one_gpu_is_not_enough():

@@ -16,7 +16,7 @@ from opmatrix.checks.ep.library import Rank, forget_buffers
 from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.reference import gemm
 from opmatrix.reference.expert_parallel_bounds import sum_bound
-from opmatrix.reference.quantise import BLOCK, PER_BLOCK, Quantised, dequantise, quantise
+from opmatrix.reference.quantise import BLOCK, PER_BLOCK, Quantised, dequantise, pack_ue8m0, quantise
 
 CONTIGUOUS = ("m_grouped_fp8_gemm_nt_contiguous", "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous")
 MASKED = ("m_grouped_fp8_gemm_nt_masked", "fp8_m_grouped_gemm_nt_masked", "m_grouped_gemm_fp8_fp8_bf16_nt_masked")
@@ -61,8 +61,7 @@ def rare_corruption(rank: Rank, case: LowLatency) -> None:
 def prefill(rank: Rank, case: Normal) -> None:
     """The caller quantises, sorts what arrives by expert, and applies the weights before the combine."""
     trial, tensor = rank.trial, rank.trial.bridge.tensor
-    multiply = trial.subject.sibling("deep_gemm").function(*CONTIGUOUS)
-    layer = _Layer(rank, case)
+    layer = _Layer(rank, case, CONTIGUOUS)
     buffer = rank.normal_buffer()
     layout, _ = normal.laid_out(rank, buffer, layer.batch.routing, layer.topk_idx)
     options = {"topk_idx": layer.topk_idx, "topk_weights": layer.weights, "expert_alignment": BLOCK, **layout}
@@ -75,8 +74,11 @@ def prefill(rank: Rank, case: Normal) -> None:
     total = np.zeros(codes.shape, np.float32)
     if len(rows):
         products = tensor(np.full((len(rows), case.hidden), np.nan, BF16))
-        a = tensor(codes[rows]), trial.bridge.column_major(scales[rows], align=4)
-        trial.call(multiply, a, layer.local_matrices(), products, tensor(owners))
+        a = (
+            tensor(codes[rows]),
+            trial.bridge.column_major(pack_ue8m0(scales[rows]) if layer.packs else scales[rows], align=4),
+        )
+        trial.call(layer.multiply, a, layer.local_matrices(), products, tensor(owners))
         terms = trial.bridge.array(products).astype(np.float32) * weights[rows, slots, None]
         np.add.at(total, rows[owners >= 0], terms[owners >= 0])
     combined = rank.call(buffer, "combine", tensor(total.astype(BF16)), handle, results=3)[0]
@@ -86,8 +88,7 @@ def prefill(rank: Rank, case: Normal) -> None:
 def decode(rank: Rank, case: LowLatency) -> None:
     """The dispatch quantises, its results go straight into the masked GEMM, and the combine applies the weights."""
     trial, tensor = rank.trial, rank.trial.bridge.tensor
-    multiply = trial.subject.sibling("deep_gemm").function(*MASKED)
-    layer = _Layer(rank, case)
+    layer = _Layer(rank, case, MASKED)
     # The oldest deep_gemm wants an expert's rows to fill whole tiles.
     slots = math.lcm(BLOCK, 4 * rank.count) // rank.count
     case = dataclasses.replace(case, spare=-case.most_tokens % slots)
@@ -95,9 +96,13 @@ def decode(rank: Rank, case: LowLatency) -> None:
     buffer = rank.low_latency_buffer(case.max_tokens, case.hidden, experts)
     x = tensor(dequantise(layer.x).astype(BF16))
     arguments = low_latency.dispatch_arguments(rank, x, layer.topk_idx, case.max_tokens, experts)
-    a, counts, handle = low_latency.completed(rank, buffer, case, "low_latency_dispatch", *arguments, results=5)
+    packs = layer.packs and rank.takes("low_latency_dispatch", "use_ue8m0")
+    options = {"round_scale": True, "use_ue8m0": True} if packs else {}
+    a, counts, handle = low_latency.completed(
+        rank, buffer, case, "low_latency_dispatch", *arguments, results=5, **options
+    )
     products = tensor(np.full((case.local_experts, rank.count * case.max_tokens, case.hidden), np.nan, BF16))
-    trial.call(multiply, a, layer.local_matrices(), products, counts, case.max_tokens)
+    trial.call(layer.multiply, a, layer.local_matrices(), products, counts, case.max_tokens)
     [combined] = low_latency.completed(
         rank, buffer, case, "low_latency_combine", products, layer.topk_idx, layer.weights, handle, results=3
     )
@@ -107,8 +112,13 @@ def decode(rank: Rank, case: LowLatency) -> None:
 class _Layer:
     """One rank's inputs, and each expert's square matrix: one band of 128 rows, repeated at different scales."""
 
-    def __init__(self, rank: Rank, case: Traffic) -> None:
+    def __init__(self, rank: Rank, case: Traffic, names: tuple[str, ...]) -> None:
         self.rank, rng = rank, rank.trial.rng
+        deep_gemm = rank.trial.subject.sibling("deep_gemm")
+        self.multiply = deep_gemm.function(*names)
+        self.is_blackwell = (deep_gemm.capability or (9, 0)) >= (10, 0)
+        # As in production: some builds cannot pack block scales themselves. The last name is from before packing.
+        self.packs = self.is_blackwell and any(hasattr(deep_gemm.value, name) for name in names[:-1])
         self.batch: Batch = inputs.draw(case, rank.count, rng)
         self.topk_idx = rank.trial.bridge.tensor(self.batch.routing.topk_idx[rank.index])
         self.weights = rank.trial.bridge.tensor(self.batch.weights[rank.index])
@@ -123,13 +133,16 @@ class _Layer:
         bands = {expert: self.band(expert) for expert in self.batch.routing.experts_of(self.rank.index)}
         codes = np.stack([np.tile(band.codes, (self.gains.shape[1], 1)) for band in bands.values()])
         scales = np.stack([self.gains[expert, :, None] * band.scales for expert, band in bands.items()])
-        return tuple(map(self.rank.trial.bridge.tensor, (codes, scales)))
+        bridge = self.rank.trial.bridge
+        if self.packs:
+            return bridge.tensor(codes), bridge.column_major(pack_ue8m0(scales.repeat(BLOCK, axis=1)), align=4)
+        return bridge.tensor(codes), bridge.tensor(scales)
 
     def judge(self, combined: Any, *, rounded_on_each_rank: bool) -> None:
         """Against a dense layer that knows nothing of ranks: each token times its experts' matrices, weighted."""
         trial, routing = self.rank.trial, self.batch.routing
         indices, weights = routing.topk_idx[self.rank.index], self.batch.weights[self.rank.index]
-        accumulator = "hopper" if (trial.subject.capability or (9, 0)) < (10, 0) else "blackwell"
+        accumulator = "blackwell" if self.is_blackwell else "hopper"
         total, magnitude, error = np.zeros((3, *self.x.codes.shape))
         for expert in np.unique(indices[indices >= 0]):
             product = gemm.dense(self.x, self.band(expert), accumulator=accumulator)
