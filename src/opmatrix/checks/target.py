@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from opmatrix.matrix.cells import DEFAULT_HOST
 from opmatrix.report.model import Backend
@@ -51,6 +51,8 @@ class Settings:
     shrink: bool = True
     # Whether a known upstream defect fails the run.
     strict: bool = False
+    # What a failure in an earlier process of this run left under "remember" in its data.
+    remembered: Any = None
 
     @classmethod
     def under_deadline(cls, profile: Profile, seed: int, deadline: float, strict: bool = False) -> Settings:

@@ -99,6 +99,8 @@ class Worker:
         if self._child.poll() or answer.spoiled:
             self.close()
         if isinstance(answer, _Done):
+            if "remember" in answer.result.data:
+                self.settings = replace(self.settings, remembered=answer.result.data["remember"])
             return answer.result
         allowed = min(timeout, end - started)
         # A case that had little of the time is no suspect: the cases before it used the rest.

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from mutants.bugs import Bug, planted
+from opmatrix.checks.driver import Driver, Plan
 from opmatrix.checks.ep import SUITE, nvshmem
 from opmatrix.checks.session import Session
 from opmatrix.checks.subject import implementation, open_subject
@@ -162,6 +163,21 @@ def test_the_command(host, tmp_path, cases):
     done = subprocess.run([sys.executable, "-m", "opmatrix", "check", "deep_ep", *options], capture_output=True)
     assert done.returncode == 1, done.stderr
     assert_one_failure_and_all_of_normal_mode(read_json(tmp_path / "run.json"), attempts())
+
+
+def test_a_new_process_knows_what_failed_and_what_started(host):
+    attempts = host("buffer", "exits", "all", fewest=4)
+    cases = [f"{ranks}-ranks/low-latency/{case}" for case in ("bf16", "out") for ranks in (2, 4)]
+    checks, results = select([SUITE], "quick", cases)["deep_ep"], []
+    # A fork would otherwise import Paddle anew each time.
+    import paddle  # noqa: F401
+
+    with Driver(Plan("check", {TARGET: checks}, Settings())) as driver:
+        for check in checks:
+            results.append(driver.run(TARGET, check))
+            if "failed" in statuses(results):
+                driver.close()
+    assert (statuses(results), attempts()) == (["passed", "failed", "passed", "not run"], [4])
 
 
 @pytest.mark.soak

@@ -43,8 +43,9 @@ class GuardedPool(Pool):
 
     def __init__(self, subject: Subject, settings: Settings) -> None:
         super().__init__(subject, settings)
-        self._started: set[tuple[_Mode, int]] = set()
-        self._why_not = ""
+        earlier = settings.remembered or {"started": [], "why_not": ""}
+        self._started: list[list[Any]] = list(earlier["started"])
+        self._why_not: str = earlier["why_not"]
 
     def run(self, trial: Trial, count: int, body: Body, case: Any) -> None:
         if isinstance(case, LowLatency):
@@ -54,20 +55,22 @@ class GuardedPool(Pool):
         super().run(trial, count, body, case)
 
     def _start(self, mode: _Mode, count: int, id: str) -> None:
-        if (mode, count) in self._started:
+        if [mode.name, count] in self._started:
             return
         self.require_gpus(count)
         if self._why_not:
             raise NotRun(self._why_not)
         if (failure := self._try(mode, count)) is None:
-            self._started.add((mode, count))
+            self._started.append([mode.name, count])
             return
         self.stop_ranks()
         what = f"{mode.name} cannot start on {count} ranks, {_CAUSE}"
         self._why_not = f"{what}; see {id.partition('@')[0]}"
         fewer = [_ADVICE_FOR_MORE_RANKS] if any(fewer < count for _, fewer in self._started) else []
         detail = "\n".join([_ADVICE, *fewer, f"What happened: {failure}"])
-        raise CheckFailed(f"{what} (NVSHMEM_DEBUG=INFO says more): {failure.summary}", detail, kind="unavailable")
+        summary = f"{what} (NVSHMEM_DEBUG=INFO says more): {failure.summary}"
+        remember = {"started": self._started, "why_not": self._why_not}
+        raise CheckFailed(summary, detail, kind="unavailable", data={"remember": remember})
 
     def _try(self, mode: _Mode, count: int) -> CheckFailed | None:
         trial = Trial(self.subject, self.settings, "start")
