@@ -47,6 +47,8 @@ class Check:
     profile: Profile = "quick"
     fakes_only: str = ""
     defect: Defect | None = None
+    # A "full" check that is slow on a CPU only, so that the quick profile has it on GPUs.
+    quick_on_gpus: bool = False
 
     def __post_init__(self) -> None:
         if not _ID.fullmatch(self.id):

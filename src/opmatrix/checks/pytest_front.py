@@ -188,7 +188,8 @@ def _plan(options: Any) -> Plan:
         raise UsageError("--check-seed must be 0 or more, and --first 1 or more.")
     if not 0 < options.check_timeout < math.inf:
         raise UsageError("--check-timeout must be a positive number of seconds.")
-    chosen = select([suite_for(operator) for operator in SUITES], options.check_profile, options.case)
+    suites = [suite_for(operator) for operator in SUITES]
+    chosen = select(suites, options.check_profile, options.case, on_gpus=not options.rehearse)
     base = Target("")
     if options.rehearse:
         base = Target("", "fake", host=choose("host", options.rehearse, HOSTS), installed=options.installed_fakes)

@@ -28,14 +28,18 @@ def suite_for(operator: str) -> Suite:
     return suite
 
 
-def select(suites: Sequence[Suite], profile: Profile, cases: Sequence[str] = ()) -> dict[str, list[Check]]:
+def select(
+    suites: Sequence[Suite], profile: Profile, cases: Sequence[str] = (), *, on_gpus: bool = False
+) -> dict[str, list[Check]]:
     """Each operator's checks in `profile`, or only those that `cases` name.
 
     A case is an id, a group, a glob or ID@JSON, with or without its operator in front. An id needs no profile.
     """
     chosen: dict[str, dict[str, Check]] = {suite.operator: {} for suite in suites}
     for case in cases or ["*"]:
-        matches = [(suite.operator, check) for suite in suites for check in _matching(suite, profile, case.strip())]
+        matches = [
+            (suite.operator, check) for suite in suites for check in _matching(suite, profile, case.strip(), on_gpus)
+        ]
         if not matches:
             raise UsageError(_no_such_case(suites, case.strip()))
         for operator, check in matches:
@@ -47,7 +51,7 @@ def find(suite: Suite, id: str) -> Check:
     return select([suite], "full", [id])[suite.operator][0]
 
 
-def _matching(suite: Suite, profile: Profile, case: str) -> list[Check]:
+def _matching(suite: Suite, profile: Profile, case: str, on_gpus: bool = False) -> list[Check]:
     pattern, at, fields = case.partition("@")
     named = [check for check in suite.checks if pattern in (check.id, f"{suite.operator}/{check.id}")]
     if at:
@@ -55,7 +59,7 @@ def _matching(suite: Suite, profile: Profile, case: str) -> list[Check]:
     return named or [
         check
         for check in suite.checks
-        if profile in ("full", check.profile)
+        if (profile in ("full", check.profile) or (on_gpus and check.quick_on_gpus))
         and any(
             fnmatch.fnmatchcase(name, glob)
             for name in (check.id, f"{suite.operator}/{check.id}")

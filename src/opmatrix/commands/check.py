@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> Record:
     known = {**SUITES, **(BESIDE_THE_OPERATORS if target.impl else {})}
     named = [choose("operator", name, known) for name in arguments.operators]
     suites = {operator: suite_for(operator) for operator in ([*named, *required] if named else SUITES)}
-    chosen = select(list(suites.values()), arguments.profile, arguments.case)
+    chosen = select(list(suites.values()), arguments.profile, arguments.case, on_gpus=not target.on_cpu)
     names = [f"{operator}/{check.id}" for operator, checks in chosen.items() for check in checks]
     if arguments.list:
         print("\n".join(names))

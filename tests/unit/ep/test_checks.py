@@ -16,6 +16,7 @@ from opmatrix.checks.session import Session
 from opmatrix.checks.subject import Subject, implementation, open_subject
 from opmatrix.checks.suites import select
 from opmatrix.checks.target import Settings, Target
+from opmatrix.cli import main
 
 
 def run(subject, *cases, **settings):
@@ -172,6 +173,16 @@ def test_the_layer_notices_experts_with_each_others_matrices(fork, monkeypatch, 
 def test_the_layer_avoids_the_defects_of_the_earliest_deep_gemm():
     with open_subject(Target("deep_ep", "fake", host="sm100", release="early")) as subject:
         assert [result.status for result in run(subject, "layer")] == ["passed", "passed"]
+
+
+def test_the_quick_profile_fills_a_node_of_gpus_and_samples_it_on_a_cpu(capsys):
+    def listed(ranks, *options):
+        with pytest.raises(SystemExit):
+            main(["check", "deep_ep", "--list", "--case", f"{ranks}-ranks", *options])
+        return {name.split("/", 2)[2] for name in capsys.readouterr().out.split()}
+
+    assert listed(4) - listed(8) == {"reports/208-unequal-capacities", "reports/722-hidden-8192"}
+    assert len(listed(8, "--backend", "fake")) == 4
 
 
 def test_one_gpu_is_not_enough():

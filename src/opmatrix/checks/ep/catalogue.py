@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from opmatrix.checks.defects import Defect
@@ -97,42 +98,33 @@ COMBINE_RACE = Defect(
     gpus=(10,),
     providers=("old", "new", "standalone"),
 )
-# Eight ranks are slow on a laptop, so the quick profile has only these for them.
+# Eight ranks are slow on a laptop, so there the quick profile has only these for them.
 QUICK_ON_A_FULL_NODE = {"normal/random", "normal/unequal-ranks", "normal/fp8", "low-latency/minus-one"}
 
 
 def checks_for(ranks: int, *, sample: bool = False, again: bool = False) -> Iterator[Check]:
-    """With `sample`, all but a few are left to the full profile. With `again`, fewer ranks have met the sure trap."""
+    """With `sample`, a CPU leaves all but a few to the full profile. With `again`, fewer ranks have met the trap."""
     prefix = f"{ranks}-ranks"
 
     def check(name: str, body: Body, case: Any, quick: bool = True, **options: Any) -> Check:
         profile: Profile = "quick" if quick and (not sample or name in QUICK_ON_A_FULL_NODE) else "full"
         if body is numerics.rare_corruption:
             options["defect"] = COMBINE_RACE
-        return fixed(f"{prefix}/{name}", on_ranks(ranks, body), case, profile=profile, **options)
+        made = fixed(f"{prefix}/{name}", on_ranks(ranks, body), case, profile=profile, **options)
+        return replace(made, quick_on_gpus=quick and not made.fakes_only)
+
+    def explored(name: str, body: Body, kind: type, cases: Callable[[int], Any]) -> Check:
+        id, examples = f"{prefix}/generated/{name}", max(10, 60 // ranks)
+        made = generated(id, on_ranks(ranks, body), kind, lambda subject: cases(ranks), quick=examples, full=200)
+        return replace(made, profile="full" if sample else "quick", quick_on_gpus=True)
 
     yield from (check(f"normal/{name}", normal.round_trips, case) for name, case in NORMAL.items())
     yield from (check(f"low-latency/{name}", low_latency.round_trips, case) for name, case in LOW_LATENCY.items())
     yield from (check(name, body, case) for name, (body, case) in OTHERS.items())
     hangs = f"it hangs ({ISSUES}/208)"
     yield check("reports/208-unequal-capacities", refusals.unequal_capacities, LowLatency(), fakes_only=hangs)
-    examples = 0 if sample else max(10, 60 // ranks)
-    yield generated(
-        f"{prefix}/generated/normal",
-        on_ranks(ranks, normal.round_trips),
-        Normal,
-        lambda subject: strategies.normal_cases(ranks),
-        quick=examples,
-        full=200,
-    )
-    yield generated(
-        f"{prefix}/generated/low-latency",
-        on_ranks(ranks, low_latency.round_trips),
-        LowLatency,
-        lambda subject: strategies.low_latency_cases(ranks),
-        quick=examples,
-        full=200,
-    )
+    yield explored("normal", normal.round_trips, Normal, strategies.normal_cases)
+    yield explored("low-latency", low_latency.round_trips, LowLatency, strategies.low_latency_cases)
     yield from (check(name, body, case, quick=ranks == 2) for name, (body, case) in HEAVY.items())
     yield from (check(name, body, case, quick=False) for name, (body, case) in FULL.items())
     if again:
