@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opmatrix.commands.options import add_record_options, saving, seconds, write_record
+from opmatrix.commands.options import add_record_options, count, saving, seconds, write_record
 from opmatrix.doctor.examination import DEFAULT_TIMEOUT
 from opmatrix.errors import UsageError
 from opmatrix.matrix.cells import REAL_CELLS
@@ -42,15 +42,15 @@ def parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("what runs in each cell").add_argument
     add("--profile", choices=["quick", "full"], default="quick", help="full adds production shapes")
-    add("--seed", type=_count, default=0, metavar="N", help="decides the checks' data (default: 0)")
-    add("--workers", type=_count, default=0, metavar="N", help="pytest-xdist workers, spread over the GPUs")
+    add("--seed", type=count, default=0, metavar="N", help="decides the checks' data (default: 0)")
+    add("--workers", type=count, default=0, metavar="N", help="pytest-xdist workers, spread over the GPUs")
     add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="S", help="for an import (default: %(default).0f)")
     purpose = "fail if none of its checks ran, or none in a cell that should serve it (repeatable)"
     add("--require", action="append", default=[], metavar="OPERATOR", help=purpose)
     add("--strict", action="store_true", help="fail on a known upstream defect too")
     # Before --require and --strict, these were short for --rehearse and --seed.
     add("--r", "--re", dest="rehearse", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-    add("--s", dest="seed", type=_count, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    add("--s", dest="seed", type=count, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     return parser
 
 
@@ -60,12 +60,6 @@ def _release(text: str) -> Release:
         raise argparse.ArgumentTypeError(f"give a CUDA version such as 12.9, not {text!r}")
     major, minor = filter(None, found.groups())
     return int(major), int(minor)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"give a whole number, 0 or more, not {text!r}")
-    return int(text)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
