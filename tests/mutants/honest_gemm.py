@@ -101,7 +101,7 @@ class Kernel:
         total = self._tiled(*self._read(a), *self._read(b))
         self._write(d, total if c is None else total + self.bridge.array(c))
 
-    def contiguous(self, a, b, d, m_indices):
+    def contiguous(self, a, b, d, m_indices, recipe=None):
         (codes, scales), (weights, weight_scales) = self._read(a), self._read(b)
         indices, total = self.bridge.array(m_indices), self.bridge.array(d).astype(np.float32)
         for top in range(0, len(indices), self.tile[0]):
@@ -110,7 +110,7 @@ class Kernel:
                 total[rows] = self._tiled(codes[rows], scales[rows], weights[group], weight_scales[group])
         self._write(d, total)
 
-    def masked(self, a, b, d, masked_m, expected_m):
+    def masked(self, a, b, d, masked_m, expected_m, recipe=None):
         (codes, scales), (weights, weight_scales) = self._read(a), self._read(b)
         total = np.zeros(tuple(d.shape), np.float32)
         for group, count in enumerate(masked_m.tolist()):
