@@ -14,7 +14,7 @@ from staged import nvidia_smi
 
 # The real command, with empty cells whose `python -m pytest` is the program below.
 SESSION = """
-import sys
+import signal, sys
 from opmatrix.commands import gpu
 from opmatrix.qualify import steps
 from opmatrix.report.model import Result
@@ -33,6 +33,8 @@ steps.build, steps.Steps.imports = build, imports
 steps.Steps.doctor = lambda self: [Result("doctor/loader", "passed", "real", step="doctor")]
 checks = steps.Steps.checks
 steps.Steps.checks = lambda self: (setattr(self, "checkout", self.environment.folder.parents[1]), checks(self))[1]
+# A shell's background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.exit(gpu.main())
 """
 PYTEST = """

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from packaging.version import Version
-from torch._inductor import config as inductor_config
 from torch.nn.attention import flex_attention as flex
 
 __all__ = ["BLOCK_MASK_TILE", "RECOMPILE_LIMIT", "flashmask_attention"]
@@ -100,7 +99,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, fused: bool, **options: Any) -> tup
     attend = functools.partial(_compiled(), kernel_options=_KERNEL_OPTIONS) if fused else flex.flex_attention
     limits = {"cache_size_limit": RECOMPILE_LIMIT, "accumulated_cache_size_limit": RECOMPILE_LIMIT}
     # One kernel takes nearly all of a compile, so a pool of workers in each checking process would gain nothing.
-    with torch._dynamo.config.patch(**limits), inductor_config.patch(compile_threads=1), warnings.catch_warnings():
+    one_thread = torch._inductor.config.patch(compile_threads=1)
+    with torch._dynamo.config.patch(**limits), one_thread, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
         # PyTorch 2.9 replaced return_lse.
         if not hasattr(flex, "AuxRequest"):
