@@ -36,9 +36,9 @@ def modules():
 
 
 def imported(name):
-    """The two adapters import PyTorch, which these tests lack. They get a mock, and are forgotten again."""
+    """The adapters import PyTorch, which these tests lack. They get a mock, and are forgotten again."""
     package, _, last = name.rpartition(".")
-    if last not in ("flex", "scaled_mm"):
+    if last not in ("flex", "scaled_mm", "cublas"):
         return importlib.import_module(name)
     with (
         mock.patch.dict(vars(importlib.import_module(package))),
