@@ -17,8 +17,6 @@ from opmatrix.qualify.installer import NotBuilt, run, would_install
 from opmatrix.qualify.recipe import PADDLE, Command, Recipe, parts_of
 from opmatrix.text import counted
 
-__all__ = ["NotBuilt", "build", "layout_of"]
-
 _NO_SOLUTION = ("pin-clash", "no set of versions meets the packages' requirements")
 
 

@@ -22,7 +22,8 @@ from opmatrix.loader.resolver import order_variable
 from opmatrix.matrix.cells import Cell
 from opmatrix.matrix.install.environments import Environment
 from opmatrix.qualify import drift, inside
-from opmatrix.qualify.installing import NotBuilt, build
+from opmatrix.qualify.installer import NotBuilt
+from opmatrix.qualify.installing import build
 from opmatrix.qualify.plan import Plan
 from opmatrix.qualify.recipe import unchecked
 from opmatrix.report.files import read_json
