@@ -116,5 +116,6 @@ def tally_lines(results: Iterable[Result]) -> Iterator[str]:
             tightest = max(bounded, key=lambda result: result.data["margin"])
             words.append(f"largest margin {tightest.data['margin']:.3f} in {tightest.check}")
         if models := [result.data["model"] for result in group if "model" in result.data]:
-            words.append(f"at least {percent(min(model['share'] for model in models))} equal to the hardware model")
+            lowest = min(model["share"] for model in models)
+            words.append(f"{'at least ' if lowest < 1 else ''}{percent(lowest)} equal to the hardware model")
         yield f"{name:<{width}}  {one_line(', '.join(words))}"
