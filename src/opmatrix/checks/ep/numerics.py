@@ -14,12 +14,10 @@ from opmatrix.checks.ep.cases import LowLatency, Normal, Traffic
 from opmatrix.checks.ep.inputs import BF16, Batch
 from opmatrix.checks.ep.library import Rank, forget_buffers
 from opmatrix.checks.failures import CheckFailed, NotRun
+from opmatrix.checks.gemm.library import Library
 from opmatrix.reference import gemm
 from opmatrix.reference.expert_parallel_bounds import sum_bound
 from opmatrix.reference.quantise import BLOCK, PER_BLOCK, Quantised, dequantise, pack_ue8m0, quantise
-
-CONTIGUOUS = ("m_grouped_fp8_gemm_nt_contiguous", "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous")
-MASKED = ("m_grouped_fp8_gemm_nt_masked", "fp8_m_grouped_gemm_nt_masked", "m_grouped_gemm_fp8_fp8_bf16_nt_masked")
 
 
 def both_modes(rank: Rank, case: LowLatency) -> None:
@@ -61,7 +59,7 @@ def rare_corruption(rank: Rank, case: LowLatency) -> None:
 def prefill(rank: Rank, case: Normal) -> None:
     """The caller quantises, sorts what arrives by expert, and applies the weights before the combine."""
     trial, tensor = rank.trial, rank.trial.bridge.tensor
-    layer = _Layer(rank, case, CONTIGUOUS)
+    layer = _Layer(rank, case, "contiguous")
     buffer = rank.normal_buffer()
     layout, _ = normal.laid_out(rank, buffer, layer.batch.routing, layer.topk_idx)
     options = {"topk_idx": layer.topk_idx, "topk_weights": layer.weights, "expert_alignment": BLOCK, **layout}
@@ -88,7 +86,7 @@ def prefill(rank: Rank, case: Normal) -> None:
 def decode(rank: Rank, case: LowLatency) -> None:
     """The dispatch quantises, its results go straight into the masked GEMM, and the combine applies the weights."""
     trial, tensor = rank.trial, rank.trial.bridge.tensor
-    layer = _Layer(rank, case, MASKED)
+    layer = _Layer(rank, case, "masked")
     # The oldest deep_gemm wants an expert's rows to fill whole tiles.
     slots = math.lcm(BLOCK, 4 * rank.count) // rank.count
     case = dataclasses.replace(case, spare=-case.most_tokens % slots)
@@ -112,13 +110,12 @@ def decode(rank: Rank, case: LowLatency) -> None:
 class _Layer:
     """One rank's inputs, and each expert's square matrix: one band of 128 rows, repeated at different scales."""
 
-    def __init__(self, rank: Rank, case: Traffic, names: tuple[str, ...]) -> None:
+    def __init__(self, rank: Rank, case: Traffic, task: str) -> None:
         self.rank, rng = rank, rank.trial.rng
-        deep_gemm = rank.trial.subject.sibling("deep_gemm")
-        self.multiply = deep_gemm.function(*names)
-        self.is_blackwell = (deep_gemm.capability or (9, 0)) >= (10, 0)
-        # As in production: some builds cannot pack block scales themselves. The last name is from before packing.
-        self.packs = self.is_blackwell and any(hasattr(deep_gemm.value, name) for name in names[:-1])
+        self.deep_gemm = Library(rank.trial.subject.sibling("deep_gemm"))
+        self.multiply = self.deep_gemm.subject.function(*self.deep_gemm.names(task))
+        # As in production: some builds cannot pack block scales themselves. The first generation has no packing.
+        self.packs = self.deep_gemm.blackwell and not self.deep_gemm.has_only_the_old_name(task)
         self.batch: Batch = inputs.draw(case, rank.count, rng)
         self.topk_idx = rank.trial.bridge.tensor(self.batch.routing.topk_idx[rank.index])
         self.weights = rank.trial.bridge.tensor(self.batch.weights[rank.index])
@@ -142,10 +139,9 @@ class _Layer:
         """Against a dense layer that knows nothing of ranks: each token times its experts' matrices, weighted."""
         trial, routing = self.rank.trial, self.batch.routing
         indices, weights = routing.topk_idx[self.rank.index], self.batch.weights[self.rank.index]
-        accumulator = "blackwell" if self.is_blackwell else "hopper"
         total, magnitude, error = np.zeros((3, *self.x.codes.shape))
         for expert in np.unique(indices[indices >= 0]):
-            product = gemm.dense(self.x, self.band(expert), accumulator=accumulator)
+            product = gemm.dense(self.x, self.band(expert), accumulator=self.deep_gemm.gpu)
             value, bound = (np.kron(self.gains[expert], part) for part in (product.value, product.bound))
             weight = np.where(indices == expert, weights, 0).sum(axis=1, keepdims=True, dtype=np.float64)
             total += weight * value
