@@ -6,8 +6,10 @@ In NumPy, bfloat16 and float8_e4m3fn are the types of ml_dtypes. Both directions
 from __future__ import annotations
 
 import abc
+import contextlib
 import importlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 
 from opmatrix.checks import compare
 from opmatrix.checks.failures import CheckFailed, NotRun
+from opmatrix.checks.guards import Guards, Placed
 
 __all__ = ["BRIDGES", "Bridge", "Device", "PaddleBridge", "TorchBridge"]
 
@@ -24,8 +27,6 @@ Device = Literal["cpu", "gpu"]
 
 # Neither framework exchanges these with NumPy, so they travel as integers of the same width.
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "int8"}
-# NaN in FP8, and huge in every wider float type: a kernel that reads a gap shows it.
-_GAP_BYTE = 0x7F
 
 
 class Bridge(abc.ABC):
@@ -36,37 +37,57 @@ class Bridge(abc.ABC):
     def __init__(self, device: Device = "cpu") -> None:
         self.device = device
         self.module: Any = importlib.import_module(self.name)
+        self._guards: Guards | None = None
 
-    def tensor(self, array: Array, *, grad: bool = False) -> Tensor:
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[Guards]:
+        """Every tensor that is made in the block lies between bands of poison, which the guards watch."""
+        outer, self._guards = self._guards, Guards()
+        try:
+            yield self._guards
+        finally:
+            self._guards = outer
+
+    def tensor(self, array: Array, *, grad: bool = False, name: str = "") -> Tensor:
         """A contiguous tensor with the array's bits. With `grad`, a leaf that takes a gradient."""
-        array = np.array(array, order="C")
-        if carrier := _CARRIERS.get(array.dtype.name):
-            tensor = self._from_numpy(array.view(carrier)).view(self.dtype(array.dtype))
-        else:
-            tensor = self._from_numpy(array)
+        array = np.asarray(array)
+        if self._guards and array.size and array.ndim:
+            strides = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
+            return self.strided(array, strides, grad=grad, name=name)
+        tensor = self._carried(np.array(array, order="C"))
+        tensor = tensor.view(self.dtype(array.dtype)) if array.dtype.name in _CARRIERS else tensor
         return self._with_gradient(tensor) if grad else tensor
 
-    def strided(self, array: Array, strides: Sequence[int]) -> Tensor:
-        """A tensor with the array's values at `strides`, counted in elements. The gaps hold garbage."""
+    def strided(
+        self, array: Array, strides: Sequence[int], *, start: int = 0, grad: bool = False, name: str = ""
+    ) -> Tensor:
+        """A view with the array's values at `strides` from `start` on, counted in elements. The gaps hold poison."""
         if array.size == 0:
-            return self.tensor(array)
-        extent = max(size * stride for size, stride in zip(array.shape, strides, strict=True))
-        last = sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
-        storage = np.full(max(extent, last + 1) * array.itemsize, _GAP_BYTE, np.uint8).view(array.dtype)
-        in_bytes = [stride * array.itemsize for stride in strides]
-        np.ndarray(array.shape, array.dtype, storage.view(np.uint8), strides=in_bytes)[...] = array
-        return self.view(self.tensor(storage), array.shape, strides)
+            return self.tensor(array, grad=grad)
+        return self.together([Placed(array, strides, start)], grad=grad, name=name)[0]
 
-    def column_major(self, array: Array, *, align: int = 1) -> Tensor:
+    def together(self, parts: Sequence[Placed], *, grad: bool = False, name: str = "") -> list[Tensor]:
+        """Views of one tensor, as q, k and v are of a fused projection. They have one dtype, and none is empty."""
+        guards = self._guards or Guards()
+        memory, band = guards.laid_out(parts)
+        whole = self._carried(memory)
+        inner = self._as_its_own(whole[band:])
+        inner = inner.view(self.dtype(memory.dtype)) if memory.dtype.name in _CARRIERS else inner
+        views = [self.view(inner, part.array.shape, part.strides, part.start) for part in parts]
+        views = [self._with_gradient(view.detach()) for view in views] if grad else views
+        guards.watch(name, parts, memory, lambda start, stop: self._to_numpy(whole[start:stop]), views)
+        return views
+
+    def column_major(self, array: Array, *, align: int = 1, name: str = "") -> Tensor:
         """The last two axes stored column by column, each column padded to a multiple of `align` elements."""
         rows, columns = array.shape[-2:]
         pitch = -(-rows // align) * align
         leading = [int(np.prod(array.shape[axis + 1 : -2])) * pitch * columns for axis in range(array.ndim - 2)]
-        return self.strided(array, [*leading, 1, pitch])
+        return self.strided(array, [*leading, 1, pitch], name=name)
 
-    def view(self, tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    def view(self, tensor: Tensor, shape: Sequence[int], strides: Sequence[int], start: int = 0) -> Tensor:
         """Another view of a contiguous tensor's storage. Keep `tensor` to see what was written outside the view."""
-        return self.module.as_strided(tensor, list(shape), list(strides))
+        return self.module.as_strided(tensor, list(shape), list(strides), self._offset(tensor, start))
 
     def array(self, tensor: Tensor, name: str = "the result") -> Array:
         """The tensor's bits. What is no tensor fails the check, under `name`."""
@@ -97,6 +118,11 @@ class Bridge(abc.ABC):
     def storage_bytes(self, tensor: Tensor) -> int:
         """The size of the memory that the tensor is a view of."""
         return int(tensor.untyped_storage().nbytes())
+
+    def free_bytes(self) -> int:
+        """Of the current GPU, after the framework has given back what it caches."""
+        self.module.cuda.empty_cache()
+        return int(self.module.cuda.mem_get_info()[0])
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, self.module.Tensor)
@@ -129,6 +155,15 @@ class Bridge(abc.ABC):
 
     def _grad(self, *arguments: Any, **options: Any) -> Any:
         return self.module.autograd.grad(*arguments, **options)
+
+    def _carried(self, array: Array) -> Tensor:
+        return self._from_numpy(array.view(_CARRIERS.get(array.dtype.name, array.dtype)))
+
+    def _offset(self, tensor: Tensor, elements: int) -> int:
+        return int(tensor.storage_offset()) + elements
+
+    def _as_its_own(self, view: Tensor) -> Tensor:
+        return view
 
 
 class PaddleBridge(Bridge):
@@ -169,6 +204,13 @@ class PaddleBridge(Bridge):
     def _grad(self, *arguments: Any, **options: Any) -> Any:
         return self.module.grad(*arguments, **options)
 
+    def _offset(self, tensor: Tensor, elements: int) -> int:
+        return int(tensor.offset + elements * tensor.element_size())
+
+    def _as_its_own(self, view: Tensor) -> Tensor:
+        """The same memory with no offset. Paddle 3.3 moves a tensor with one when it is viewed as a narrower type."""
+        return self.module.from_dlpack(view)
+
 
 class TorchBridge(Bridge):
     name = "torch"
@@ -193,7 +235,7 @@ class TorchBridge(Bridge):
         place = "cuda" if self.device == "gpu" else "cpu"
         if array.size == 0:
             return self.module.empty(array.shape, dtype=self.dtype(array.dtype), device=place)
-        return self.module.from_numpy(array).to(place)
+        return self.module.from_numpy(array).to(place, copy=True)
 
     def _to_numpy(self, tensor: Tensor) -> Array:
         carrier = _CARRIERS.get(str(tensor.dtype).removeprefix("torch."))

@@ -65,8 +65,7 @@ def explore(check: Check, total: Trial, run: Callable[[Check], Report]) -> tuple
                 steps_left = 0
         elif kind:
             failing.append(fields)
-            # After an error on a GPU every later call may fail too, whatever its case.
-            if not (settings.shrink and (kind == "mismatch" or (kind == "raised" and total.subject.device == "cpu"))):
+            if not may_shrink(total, kind):
                 steps_left = 0
         return fields in failing
 
@@ -76,11 +75,16 @@ def explore(check: Check, total: Trial, run: Callable[[Check], Report]) -> tuple
     if failing:
         fields = failing[-1] if smallest is None else spell(smallest)
         return pinned(check, fields), reports[fields]
-    _gather(total, list(reports.values()))
+    gather(total, list(reports.values()))
     return None
 
 
-def _gather(total: Trial, reports: list[Report]) -> None:
+def may_shrink(total: Trial, kind: str) -> bool:
+    """After an error on a GPU every later call may fail too, whatever its case."""
+    return total.settings.shrink and (kind == "mismatch" or (kind == "raised" and total.subject.device == "cpu"))
+
+
+def gather(total: Trial, reports: list[Report]) -> None:
     ran = [report for report in reports if "not_run" not in report]
     # With no case that ran, absorbing the first raises its NotRun.
     for report in ran or reports[:1]:

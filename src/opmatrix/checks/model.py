@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from opmatrix.checks.contracts import Contract
 from opmatrix.checks.defects import Defect
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Profile, Settings
@@ -18,7 +19,7 @@ from opmatrix.checks.trial import Trial
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
-__all__ = ["Check", "Generator", "Suite", "fixed", "generated"]
+__all__ = ["Check", "Generator", "Suite", "fixed", "generated", "pairwise"]
 
 Case = TypeVar("Case")
 _ID = re.compile(r"[A-Za-z0-9][\w.+=-]*(/[\w.+=-]+)*(@\{.*\})?", re.ASCII)
@@ -29,11 +30,13 @@ class Generator:
     case_type: type
     strategy: Callable[[Subject], SearchStrategy[Any]]
     examples: dict[Profile, int]
+    # With one, its rows run in place of drawn cases.
+    contract: Callable[[Subject], Contract] | None = None
 
 
 @dataclass(frozen=True)
 class Check:
-    """Make one with `fixed` or `generated`.
+    """Make one with `fixed`, `generated` or `pairwise`.
 
     `id` reads "group/name" and never changes: records are compared by it. A "full" check is left out of the quick
     profile. `fakes_only` says why the check would trap or hang a device; it is listed as not run on other backends.
@@ -86,6 +89,22 @@ def generated(
     """
     generator = Generator(case_type, strategy, {"quick": quick, "full": full})
     return Check(id, body, None, generator, "quick" if quick else "full", fakes_only)
+
+
+def pairwise(
+    id: str,
+    body: Callable[[Trial, Case], object],
+    case_type: type[Case],
+    contract: Callable[[Subject], Contract],
+    *,
+    profile: Profile = "quick",
+) -> Check:
+    """A check that runs `body(trial, case)` on cases that hold every legal pair of the contract's classes.
+
+    `case_type` is as for `generated`. Where a case raises NotRun, other cases are found for its remaining pairs.
+    """
+    generator = Generator(case_type, lambda subject: contract(subject).strategy(), {"quick": 0, "full": 0}, contract)
+    return Check(id, body, None, generator, profile)
 
 
 def _nothing_shared(subject: Subject, settings: Settings) -> AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from opmatrix.checks import generation
+from opmatrix.checks import covering, generation, timing
 from opmatrix.checks.failures import CheckFailed, NotRun, failure_from
 from opmatrix.checks.model import Check, Suite
 from opmatrix.checks.subject import Subject
@@ -52,7 +52,7 @@ class Session(contextlib.ExitStack):
             trial.absorb(self._start())
             if check.generator is None:
                 trial.absorb(self._run_case(check))
-            elif found := generation.explore(check, trial, self._run_case):
+            elif found := self._explore(check, trial):
                 culprit, report = found
                 trial.absorb(report)
             if not trial.comparisons:
@@ -67,6 +67,11 @@ class Session(contextlib.ExitStack):
             result = failed(subject.target, self.settings, check.id, failure, culprit, trial.notes, subject.capability)
             return replace(result, data={**result.data, **_beside_the_model(trial)})
         return _passed(trial)
+
+    def _explore(self, check: Check, trial: Trial) -> tuple[Check, Report] | None:
+        if check.generator and check.generator.contract:
+            return covering.cover(check, check.generator.contract(self.subject), trial, self._run_case)
+        return generation.explore(check, trial, self._run_case)
 
     def _start(self) -> Report:
         def start(trial: Trial) -> None:
@@ -127,6 +132,11 @@ def _passed(trial: Trial) -> Result:
         words = [f"margin {trial.margins[tightest]:.3f} ({tightest})"]
     if "model" in data:
         words.append(f"{percent(data['model']['share'])} equal to the hardware model")
+    if trial.coverage:
+        data["coverage"] = trial.coverage
+        words.append(f"{trial.coverage['covered']:,} of {trial.coverage['legal']:,} pairs")
+    if trial.times:
+        data["times"] = timing.totals(trial.times)
     if trial.notes:
         data["notes"] = trial.notes
     if trial.left_out:

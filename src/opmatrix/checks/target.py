@@ -53,6 +53,8 @@ class Settings:
     strict: bool = False
     # What a failure in an earlier process of this run left under "remember" in its data.
     remembered: Any = None
+    # Whether the kernels' calls are timed too.
+    benchmark: bool = False
 
     @classmethod
     def under_deadline(cls, profile: Profile, seed: int, deadline: float, strict: bool = False) -> Settings:

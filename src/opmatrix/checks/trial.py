@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypedDict, TypeVar
@@ -10,9 +11,10 @@ from typing import Any, TypedDict, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opmatrix.checks import compare
+from opmatrix.checks import compare, memory, timing
 from opmatrix.checks.bridge import Array, Tensor
 from opmatrix.checks.failures import CheckFailed, Kind, NotRun, failure_from
+from opmatrix.checks.guards import Guards
 from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings
 from opmatrix.errors import headline
@@ -42,6 +44,7 @@ class Report(_Ending):
     notes: dict[str, list[str]]
     left_out: dict[str, str]
     model: list[int]
+    times: timing.Times
 
 
 class Trial:
@@ -64,6 +67,10 @@ class Trial:
         self.left_out: dict[str, str] = {}
         # The outputs that equal the hardware model's, and those that were compared with it.
         self.model = [0, 0]
+        self.times: timing.Times = {}
+        # Which pairs of a contract's classes ran.
+        self.coverage: dict[str, Any] = {}
+        self._guards = Guards()
 
     def call(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
         """Call the subject's code, backward too, and wait for the device. What it raises is its failure, not ours."""
@@ -76,7 +83,34 @@ class Trial:
             if isinstance(error, NotImplementedError) and self.subject.backend == "impl":
                 raise NotRun(f"it raised {headline(error)}") from None
             raise failure_from(error, f"{getattr(function, '__name__', 'the call')} raised", "raised") from None
+        self._guards.examine()
         return returned
+
+    def time(
+        self, label: str, run: Callable[..., object], *, before: Callable[[], Any] | None = None, together: bool = False
+    ) -> None:
+        """With --benchmark, time `run()`, or `run(before())` without `before`. Only a label's first call counts.
+
+        Call it after judging, since `run` is repeated. Ranks that call `together` all repeat it equally often.
+        """
+        if not self.settings.benchmark or label in self.times.get(self.case, {}):
+            return
+
+        def once() -> float:
+            arguments = [before()] if before else []
+            self.bridge.synchronize()
+            start = time.perf_counter()
+            run(*arguments)
+            self.bridge.synchronize()
+            return time.perf_counter() - start
+
+        once.__name__ = label
+        fixed = timing.CALLS_OF_A_FAKE if self.subject.backend == "fake" else timing.FEWEST_CALLS * together
+        timing.merge(self.times, {self.case: {label: timing.measure(lambda: self.call(once), fixed_calls=fixed)}})
+
+    def need_memory(self, *, host: float, device: float = 0) -> None:
+        """NotRun unless that many bytes are free. On a CPU, the device's share is the host's too."""
+        memory.require(self.bridge, host, device)
 
     def within(
         self,
@@ -161,7 +195,11 @@ class Trial:
         """Run `body` on this trial. The report is for `absorb`, perhaps in another process."""
         ending: _Ending = {}
         try:
-            body(self)
+            with self.bridge.guarding() as self._guards:
+                body(self)
+            self._guards.examine(in_use_too=True)
+            if self._guards.breach:
+                raise self._guards.breach
         except NotRun as reason:
             ending = {"not_run": str(reason)}
         except Exception as error:
@@ -175,6 +213,7 @@ class Trial:
             notes=self.notes,
             left_out=self.left_out,
             model=self.model,
+            times=self.times,
             **ending,
         )
 
@@ -183,6 +222,7 @@ class Trial:
         self.comparisons += report["comparisons"]
         self.left_out.update(report["left_out"])
         self._count_model(*report.get("model", (0, 0)))
+        timing.merge(self.times, report.get("times", {}))
         for name, margin in report["margins"].items():
             self._keep_margin(name, margin)
         for key, values in report["notes"].items():

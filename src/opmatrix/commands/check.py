@@ -49,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--require", action="append", default=[], metavar="OPERATOR", help="fail if none of its checks can run"
     )
     how.add_argument("--strict", action="store_true", help="fail on a known upstream defect too")
-    # Before --release and --strict, these were short for --require and --seed.
+    how.add_argument("--benchmark", action="store_true", help="time each kernel's call too, for `opmatrix compare`")
+    # Before --benchmark, --release and --strict, these were short for --backend, --require and --seed.
+    source.add_argument("--b", dest="backend", choices=["real", "fake"], help=argparse.SUPPRESS)
     how.add_argument("--r", "--re", dest="require", action="append", help=argparse.SUPPRESS)
     how.add_argument("--s", dest="seed", type=count, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     defaults = ", ".join(f"{limit:g} for {profile}" for profile, limit in DEFAULT_TIMEOUTS.items())
@@ -79,6 +81,7 @@ def run(arguments: argparse.Namespace) -> Record:
 
     timeout = arguments.timeout or DEFAULT_TIMEOUTS[arguments.profile]
     settings = Settings.under_deadline(arguments.profile, arguments.seed, timeout, arguments.strict)
+    settings = replace(settings, benchmark=arguments.benchmark)
     checks = {replace(target, operator=operator): own for operator, own in chosen.items()}
     plan, out = Plan("check", checks, settings, required, timeout, arguments.timeout or math.inf), terminal.console()
     progress = Progress(out, min(_WIDEST_NAME, max(map(len, names))))

@@ -57,7 +57,7 @@ def test_column_major(bridge, dtype, align, strides):
 
 def test_the_gaps_of_a_strided_tensor_hold_garbage(bridge):
     tensor = bridge.strided(np.zeros((2, 3), np.float32), (4, 1))
-    assert bridge.array(bridge.view(tensor, (2, 4), (4, 1)))[0, 3] > 1e38
+    assert np.isnan(bridge.array(bridge.view(tensor, (2, 4), (4, 1)))[0, 3])
 
 
 def test_a_write_through_a_view_shows_in_its_storage(bridge):
