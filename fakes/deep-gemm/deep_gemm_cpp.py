@@ -65,7 +65,6 @@ names.declare(
     cublaslt_gemm_nt cublaslt_gemm_nn cublaslt_gemm_tn cublaslt_gemm_tt
     einsum fp8_einsum fp8_gemm_nt_skip_head_mid tf32_hc_prenorm_gemm
     fp8_mqa_logits fp8_paged_mqa_logits fp8_fp4_mqa_logits fp8_fp4_paged_mqa_logits get_paged_mqa_logits_metadata
-    set_block_size_multiple_of set_ignore_compile_dims
     """,
     owner="deep_gemm",
 )
@@ -93,6 +92,14 @@ def set_pdl(new_enable_pdl: bool) -> None:
 
 def get_pdl() -> bool:
     return bool(gemm.settings["pdl"])
+
+
+def set_ignore_compile_dims(new_value: bool) -> None:
+    gemm.settings["ignore_compile_dims"] = new_value
+
+
+def set_block_size_multiple_of(new_value: int | tuple[int, int]) -> None:
+    gemm.settings["block_size_multiple_of"] = new_value
 
 
 def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:

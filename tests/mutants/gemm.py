@@ -60,7 +60,8 @@ def fails_now_and_then(honest):
 
 
 SCALED = "np.outer(a.scales[:, start // a.width], b.scales[:, start // b.width])"
-WIDENED = "to_numpy(codes).astype(np.float32)"
+CODES = "to_numpy(codes)"
+WIDENED = f"{CODES}.astype(np.float32)"
 DONE = "    return total\n\n\ndef _on_hopper"
 ADDED = "total = _add_with_one_rounding(total, block * scales)"
 BFLOAT16 = '.astype("bfloat16").astype(np.float32)'
@@ -88,8 +89,8 @@ BUGS = [
         "exact/dense",
         "sm90",
     ),
-    scales("last 16 of K dropped", WIDENED, f"{WIDENED} * (np.arange(k) < k - 16)", "exact/dense"),
-    scales("last 1 of K dropped", WIDENED, f"{WIDENED} * (np.arange(k) < k - 1)", "exact/dense"),
+    scales("last 16 of K dropped", CODES, f"{WIDENED} * (np.arange(k) < k - 16)", "exact/dense"),
+    scales("last 1 of K dropped", CODES, f"{WIDENED} * (np.arange(k) < k - 1)", "exact/dense"),
     arithmetic("last row left zero", DONE, f"    total[-1:] = 0\n{DONE}", "exact/dense"),
     outputs(
         "one 8x8 patch not written",
@@ -147,8 +148,8 @@ BUGS = [
     ),
     arithmetic("small scales clamped", SCALED, f"np.maximum({SCALED}, 1e-20)", "bounded/tiny", "sm90"),
     arithmetic("sums clamped", DONE, f"    total = total.clip(-1e25, 1e25)\n{DONE}", "bounded/huge"),
-    scales("subnormal codes flushed", WIDENED, f"{WIDENED} * (abs({WIDENED}) >= 2**-6)", "exact/every-code"),
-    scales("codes clamped at 240", WIDENED, f"{WIDENED}.clip(-240, 240)", "exact/every-code", "sm90"),
+    scales("subnormal codes flushed", CODES, f"{WIDENED} * (abs({WIDENED}) >= 2**-6)", "exact/every-code"),
+    scales("codes clamped at 240", CODES, f"{WIDENED}.clip(-240, 240)", "exact/every-code", "sm90"),
     arithmetic(
         "partial block of K skipped",
         "range(0, a.codes.shape[1], width)",

@@ -89,6 +89,11 @@ class Bridge(abc.ABC):
         """Another view of a contiguous tensor's storage. Keep `tensor` to see what was written outside the view."""
         return self.module.as_strided(tensor, list(shape), list(strides), self._offset(tensor, start))
 
+    def overwrite(self, tensor: Tensor, source: Tensor) -> None:
+        """Put the bits of a tensor of the same shape and strides into this one's memory."""
+        if 0 not in tensor.shape:
+            tensor.detach().copy_(source.detach())
+
     def array(self, tensor: Tensor, name: str = "the result") -> Array:
         """The tensor's bits. What is no tensor fails the check, under `name`."""
         if not self.is_tensor(tensor):

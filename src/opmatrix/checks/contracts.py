@@ -26,12 +26,13 @@ class Rule:
     """`allows` takes the classes of the parameters that it names, as in `lambda m, add: m > 32 or not add`.
 
     What it forbids is "illegal" upstream, or it is legal and reported as not covered: a named upstream "defect"
-    that has a check of its own, a "cost" that the quick profile cannot bear, or "declined" by this subject.
+    that has a check of its own, a "cost" that the quick profile cannot bear, a "size" that no profile can, or
+    "declined" by this subject.
     """
 
     why: str
     allows: Callable[..., object]
-    kind: Literal["illegal", "defect", "cost", "declined"] = "illegal"
+    kind: Literal["illegal", "defect", "cost", "size", "declined"] = "illegal"
     # By default, the names of the arguments of `allows`.
     parameters: tuple[str, ...] = ()
 

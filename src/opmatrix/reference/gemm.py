@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from opmatrix.errors import UsageError, choose
 from opmatrix.reference.gemm_bounds import ACCUMULATORS, ROUNDOFF, error_bound
-from opmatrix.reference.quantise import BLOCK, Array, Quantised, dequantise, with_row_scales
+from opmatrix.reference.quantise import Array, Quantised, dequantise, width_of, with_row_scales
 
 __all__ = [
     "MAX_ELEMENTS",
@@ -88,13 +88,13 @@ def k_grouped(
     left, right = _operands(a, b, "[M, K]", "[N, K]")
     (m, k), n = left.codes.shape, len(right.codes)
     sizes = _integers("ks", ks, np.size(ks), 0, k).tolist()
-    if sum(sizes) != k or any(size % BLOCK for size in sizes):
-        raise UsageError(f"ks is {sizes}. Pass multiples of {BLOCK} that add up to K, which is {k}.")
+    step = max(width_of(left), width_of(right))
+    if sum(sizes) != k or any(size % step for size in sizes):
+        raise UsageError(f"ks is {sizes}. Pass multiples of {step} that add up to K, which is {k}.")
     result = _Result((len(sizes), m, n), m * n * k, max(m, n) * k, accumulator, "float32")
     addend = _addend(c, (len(sizes), m, n))
     for group, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
-        columns, blocks = slice(end - size, end), slice((end - size) // BLOCK, end // BLOCK)
-        one, other = (Quantised(codes[:, columns], scales[:, blocks]) for codes, scales in (left, right))
+        one, other = (_columns(operand, end - size, end) for operand in (left, right))
         result.fill(group, one, other, None if addend is None else addend[group])
     return result.expected
 
@@ -178,6 +178,11 @@ def _bands(rows: int, height: int) -> list[slice]:
 
 def _take(operand: Quantised, index: Any) -> Quantised:
     return Quantised(operand.codes[index], operand.scales[index])
+
+
+def _columns(operand: Quantised, start: int, end: int) -> Quantised:
+    width = width_of(operand)
+    return Quantised(operand.codes[:, start:end], operand.scales[:, start // width : end // width])
 
 
 def _operands(a: Operand, b: Operand, a_axes: str, b_axes: str) -> tuple[Quantised, Quantised]:

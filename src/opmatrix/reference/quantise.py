@@ -29,7 +29,7 @@ Array = NDArray[Any]
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FP8_MAX = 448.0
-BLOCK = 128
+BLOCK, NARROW_BLOCK = 128, 32
 PER_TOKEN, PER_BLOCK, PER_CHANNEL = (1, BLOCK), (BLOCK, BLOCK), (BLOCK, 1)
 
 _SMALLEST_PEAK = 1e-4
@@ -76,17 +76,23 @@ def dequantise(operand: tuple[Array, Array], out: Array | None = None) -> Array:
     *groups, rows, columns = codes.shape
     values = np.empty(codes.shape) if out is None else out
     # A few rows at a time stay in the cache between the two passes.
-    height = max(1, _CACHED_ELEMENTS // max(1, columns))
+    height, width = max(1, _CACHED_ELEMENTS // max(1, columns)), width_of(Quantised(codes, scales))
     for group in np.ndindex(*groups):
         for top in range(0, rows, height):
             part = (*group, slice(top, top + height))
             _VALUES.take(codes[part].view(np.uint8), out=values[part], mode="clip")
-            values[part] *= scales[part].astype(np.float64).repeat(BLOCK, axis=-1)[:, :columns]
+            values[part] *= scales[part].astype(np.float64).repeat(width, axis=-1)[:, :columns]
     return values
 
 
+def width_of(operand: Quantised) -> int:
+    """The columns that share a float32 scale: 128, or on Blackwell 32."""
+    blocks = count_blocks(operand.codes.shape[-1], NARROW_BLOCK)
+    return NARROW_BLOCK if operand.scales.shape[-1:] == (blocks,) else BLOCK
+
+
 def with_row_scales(operand: tuple[Array, Array], name: str = "The operand") -> Quantised:
-    """The same operand with a float32 scale for each row and each 128 columns."""
+    """The same operand with a float32 scale for each row and each 128 columns, or each 32."""
     if not isinstance(operand, tuple | list) or len(operand) != 2:
         raise UsageError(f"{name} must be a pair (codes, scales). Make one with quantise().")
     codes, scales = operand
@@ -96,7 +102,8 @@ def with_row_scales(operand: tuple[Array, Array], name: str = "The operand") -> 
             "For a Paddle tensor, pass tensor.numpy().view(ml_dtypes.float8_e4m3fn)."
         )
     *groups, rows, columns = codes.shape
-    blocks = count_blocks(columns)
+    is_float = isinstance(scales, np.ndarray) and scales.dtype == np.float32
+    blocks = count_blocks(columns, width_of(Quantised(codes, scales)) if is_float else BLOCK)
     per_token, per_block = (*groups, rows, blocks), (*groups, count_blocks(rows), blocks)
     packed = (*groups, rows, count_blocks(blocks, 4))
     if isinstance(scales, np.ndarray):

@@ -27,7 +27,7 @@ class Approximated(UserWarning):
 
 
 class Matrix(NamedTuple):
-    """FP8 codes widened to float32, with one scale for each row and each `width` columns."""
+    """FP8 codes, with one scale for each row and each `width` columns."""
 
     codes: Array
     scales: Array
@@ -36,6 +36,9 @@ class Matrix(NamedTuple):
     def take(self, index: Any) -> "Matrix":
         """Some rows, or one group."""
         return Matrix(self.codes[index], self.scales[index], self.width)
+
+    def widened(self) -> "Matrix":
+        return self._replace(codes=self.codes.astype(np.float32))
 
 
 def is_emulated(products: int) -> bool:
@@ -57,12 +60,14 @@ def multiply(a: Matrix, b: Matrix, *, hopper: bool, emulated: bool) -> Array:
     (left, right), out = ((a, b), total) if len(a.codes) <= len(b.codes) else ((b, a), total.T)
     # A device does not warn about NaN, overflow or underflow.
     with np.errstate(all="ignore"):
-        if emulated:
+        if emulated and total.size:
+            left, right = left.widened(), right.widened()
             for rows, columns in _tiles(*out.shape):
                 out[rows, columns] = (_on_hopper if hopper else _on_blackwell)(left.take(rows), right.take(columns))
-        else:
+        elif total.size:
             for k, scales in _blocks(a, b):
-                total += a.codes[:, k] @ b.codes[:, k].T * scales
+                scales *= a.codes[:, k].astype(np.float32) @ b.codes[:, k].astype(np.float32).T
+                total += scales
     return total
 
 

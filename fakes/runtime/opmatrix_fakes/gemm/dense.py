@@ -85,7 +85,7 @@ def transposed(operand: Pair) -> Pair:
 def _without_row_stride(operand: Pair) -> Pair:
     """Hopper's kernel for weight gradients takes rows to be K apart, so a view with gaps gives wrong sums."""
     codes, scales = operand
-    return codes.as_strided(codes.shape, [codes.shape[1], 1]), scales
+    return codes.as_strided(codes.shape, [codes.shape[1], 1], codes.offset), scales
 
 
 def _require_hopper_kernel(block_a: Block, block_b: Block, d: Any, c: Any) -> None:

@@ -62,7 +62,7 @@ def nt_contiguous(
     total = poisoned(d)
     # The device multiplies padding or stores zeros for it, so rows of zeros give zeros. Upstream's tests rely on it.
     if not use_psum_layout:
-        total[~left.codes.any(axis=1)] = 0
+        total[~(left.codes.view(np.uint8) << 1).any(axis=1)] = 0
     for group in range(groups):
         rows = owners == group
         total[rows] = multiply(left.take(rows), right.take(group))

@@ -22,6 +22,8 @@ from .arguments import (
 from .outputs import multiplier, starting_values, store
 from .scales import read
 
+_MOST_PACKED_GROUPS = 128
+
 
 def nt_contiguous(
     a: Pair,
@@ -65,6 +67,7 @@ def tn_contiguous(
     require(a[1].is_contiguous() and b[1].is_contiguous(), "scales must be contiguous")
     width = recipe[2]
     if sum(ks):
+        require(len(ks) <= _MOST_PACKED_GROUPS, f"the scales of at most {_MOST_PACKED_GROUPS} groups can be packed")
         require_launchable(a[0], b[0])
 
     def split(operand: Pair) -> list[Pair]:
@@ -100,6 +103,8 @@ def _accumulate(lefts: list[Pair], rights: list[Pair], d: Any, c: Any, ks: Seque
         return
     total = starting_values(d, c)
     require_launchable(d)
+    if architecture() == HOPPER and sum(ks):
+        defects.compile_weight_gradient(d.shape[1])
     multiply = multiplier(total[0].size * sum(ks))
     groups = [group for group, k in enumerate(ks) if k]
     for group, left, right in zip(groups, lefts, rights, strict=True):

@@ -30,10 +30,10 @@ def starting_values(d: Any, c: Any) -> Array:
 
 def poisoned(d: Any) -> Array:
     """What the device leaves undefined reads as NaN, so that code which relies on it fails."""
-    return np.full(d.shape, np.nan, np.float32)
+    return np.full(d.shape, np.nan, ml_dtypes.bfloat16)
 
 
 def store(d: Any, values: Array) -> None:
-    rounded = values.astype(ml_dtypes.bfloat16 if d.dtype == paddle.bfloat16 else np.float32)
+    rounded = values.astype(ml_dtypes.bfloat16 if d.dtype == paddle.bfloat16 else np.float32, copy=False)
     # The real kernel writes through a pointer, which autograd does not see.
     d.detach().copy_(to_tensor(rounded))

@@ -27,6 +27,8 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Any) -> Any:
     words = _pack(_float_scales(sf))
     # Upstream packs these with tensor operations, into an output that has its padding.
     is_slow = not sf.is_contiguous() or (sf.ndim == 3 and len(words) > 1 and sf.shape[1] * sf.shape[2] % 4 != 0)
+    if not sf.is_contiguous() and sf.shape[-2] % 4 == 0 and (sf.ndim == 2 or len(words) == 1):
+        require(sf.strides[-2:] == [1, sf.shape[-2]], "float32 scales must be contiguous or transposed")
     return _column_major(words, padded=is_slow)
 
 
@@ -91,7 +93,7 @@ def read(operand: Pair, block: Block, disable_ue8m0_cast: bool = False) -> Matri
     else:
         require(laid_out.dtype == paddle.int32, "Unsupported architecture or scaling factor types")
         scales = unpack(to_numpy(laid_out))
-    return Matrix(to_numpy(codes).astype(np.float32), scales, block[1])
+    return Matrix(to_numpy(codes), scales, block[1])
 
 
 def unpack(words: Array) -> Array:

@@ -1,145 +1,45 @@
-"""What a case can say: its kind of numbers, which decides how it is judged, and the shapes of the call."""
+"""What a case can say: the shapes of the call, the layout of each tensor, and the library's settings."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-import numpy as np
-
+from opmatrix.checks.gemm.values import KINDS
 from opmatrix.reference.gemm import refuse_if_too_large
-from opmatrix.reference.quantise import BLOCK, FP8, FP8_MAX, Array, Quantised, count_blocks, quantise
+from opmatrix.reference.quantise import BLOCK, NARROW_BLOCK
 
-_FINITE_CODES = np.array([code for code in range(256) if code % 128 != 127], np.uint8).view(FP8)
-_INTEGERS = np.arange(-4.0, 5.0).astype(FP8)
-
-# Beyond this, a sum of exact inputs could need more bits than float32 has.
-LONGEST_EXACT_K = 16384
-_MOST_GROUPS = 128
+_MOST_GROUPS = 1024
 _MOST_REPEATS = 1000
-
-
-class Wanted(NamedTuple):
-    """An operand to draw: its shape, the rows that share a scale, and whether scales must be powers of two."""
-
-    rng: np.random.Generator
-    shape: tuple[int, ...]
-    height: int
-    power_of_two: bool
-
-    @property
-    def scale_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:-2], count_blocks(self.shape[-2], self.height), count_blocks(self.shape[-1]))
-
-    def pick(self, codes: Array) -> Array:
-        picked: Array = codes[self.rng.integers(len(codes), size=self.shape, dtype=np.uint8)]
-        return picked
-
-    def quantised(self, values: Array) -> Quantised:
-        return quantise(values, (self.height, BLOCK), power_of_two=self.power_of_two)
-
-    def powers(self, lowest: int, highest: int) -> Array:
-        """A power of two for each row of scales."""
-        exponents = self.rng.integers(lowest, highest, (*self.scale_shape[:-1], 1), endpoint=True)
-        return np.exp2(exponents).astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Kind:
-    """`exact`: no honest kernel rounds anything but the output. Otherwise `on_hopper` names the bound there.
-
-    Without `takes_addend`, a c is all zeros, since no other could be added exactly.
-    """
-
-    draw: Callable[[Wanted], Quantised]
-    exact: bool = False
-    on_hopper: str = "hopper"
-    takes_addend: bool = True
-
-
-def _distinct_neighbours(wanted: Wanted) -> Array:
-    """Scales from 1/2, 1 and 2 that differ from their neighbours along every axis, so that a wrong index shows."""
-    walks = [wanted.rng.integers(1, 3, size).cumsum() for size in wanted.scale_shape]
-    scales: Array = np.exp2(sum(np.ix_(*walks)) % 3 - 1).astype(np.float32)
-    return scales
-
-
-def _from(codes: Array) -> Callable[[Wanted], Quantised]:
-    return lambda wanted: Quantised(wanted.pick(codes), _distinct_neighbours(wanted))
-
-
-def _every_code(wanted: Wanted) -> Quantised:
-    """Only the last column is not zero, so each output is one product, and 254 rows hold every code."""
-    codes = np.zeros(wanted.shape, FP8)
-    codes[..., -1:] = np.resize(wanted.rng.permutation(_FINITE_CODES), (*wanted.shape[:-1], 1))
-    return Quantised(codes, _distinct_neighbours(wanted))
-
-
-def _wide_scales(wanted: Wanted) -> Quantised:
-    scales = _distinct_neighbours(wanted) * wanted.powers(-24, 24)
-    if not wanted.power_of_two:
-        scales *= 1 + wanted.rng.random(scales.shape, np.float32)
-    return Quantised(wanted.pick(_INTEGERS), scales)
-
-
-def _normal(wanted: Wanted) -> Quantised:
-    return wanted.quantised(wanted.rng.standard_normal(wanted.shape, np.float32))
-
-
-def _uniform(wanted: Wanted) -> Quantised:
-    return wanted.quantised(wanted.rng.random(wanted.shape, np.float32))
-
-
-def _heavy_tails(wanted: Wanted) -> Quantised:
-    return wanted.quantised(wanted.rng.standard_t(2, wanted.shape))
-
-
-def _rescaled(lowest: int, highest: int) -> Callable[[Wanted], Quantised]:
-    def draw(wanted: Wanted) -> Quantised:
-        codes, scales = _normal(wanted)
-        return Quantised(codes, scales * wanted.powers(lowest, highest))
-
-    return draw
-
-
-def _dead_channel(wanted: Wanted) -> Quantised:
-    """In every block of K, one row of scales covers only zeros, and is 1e-30 or the power of two next to it."""
-    codes, scales = _normal(wanted)
-    for block in range(scales.shape[-1] if scales.size else 0):
-        row = int(wanted.rng.integers(scales.shape[-2]))
-        codes[..., row * wanted.height : (row + 1) * wanted.height, block * BLOCK : (block + 1) * BLOCK] = 0
-        scales[..., row, block] = 2.0**-99 if wanted.power_of_two else 1e-30
-    return Quantised(codes, scales)
-
-
-KINDS = {
-    # A block of these sums to at most 2^11, which even Hopper's 14 bits hold.
-    "integers": Kind(_from(_INTEGERS), exact=True),
-    "positive-integers": Kind(_from(_INTEGERS[5:]), exact=True),
-    "saturated": Kind(_from(np.array([-FP8_MAX, FP8_MAX]).astype(FP8)), exact=True, takes_addend=False),
-    "every-code": Kind(_every_code, exact=True, takes_addend=False),
-    # Integers again, so Hopper truncates nothing and only float32 rounding is left.
-    "wide-scales": Kind(_wide_scales, on_hopper="float32"),
-    "normal": Kind(_normal),
-    "uniform": Kind(_uniform),
-    # The smallest products of two scales underflow, and the largest sums come near the top of float32.
-    "tiny": Kind(_rescaled(-64, -24)),
-    "huge": Kind(_rescaled(30, 54)),
-    "dead-channel": Kind(_dead_channel),
-    "heavy-tails": Kind(_heavy_tails, on_hopper="hopper-worst-case"),
+# In a tensor of a sampled case.
+_MOST_ELEMENTS = 2**32
+# What each `set_NAME` of the library may be given here. The first is its default, where 0 is every SM.
+SETTINGS: dict[str, Sequence[int]] = {
+    "num_sms": range(1024),
+    "tc_util": range(100, 0, -1),
+    "pdl": (False, True),
+    "ignore_compile_dims": (False, True),
+    "block_size_multiple_of": (1, 16, 32, 64, 128),
+    "mk_alignment_for_contiguous_layout": (BLOCK, *range(16, 257, 16)),
 }
-# For the calls that have one layout only.
-_FIXED = ("production", "row-major")
-_CHOICES = {
+ALIGNMENT = "mk_alignment_for_contiguous_layout"
+_LAYOUTS = ("", "offset", "gaps")
+_CHOICES: dict[str, Sequence[object]] = {
     "call": ("dense", "contiguous", "masked", "k-grouped"),
     "values": tuple(KINDS),
-    "scales": ("production", "row-major", "column-major", "transposed", "packed"),
+    "scales": ("production", "row-major", "column-major", "transposed", "packed", "gaps"),
+    "b_scales": ("", "rows", "transposed-rows", "blocks", "transposed-blocks", "packed"),
     "add": ("", "c", "in-place", "bias"),
     "output": ("bfloat16", "float32"),
     "form": ("nt", "nn", "tn", "tt"),
-    "strided": (False, True),
-    "b_blocks": (False, True),
+    **dict.fromkeys(("a_layout", "b_layout"), (*_LAYOUTS, "transposed")),
+    **dict.fromkeys(("c_layout", "d_layout"), _LAYOUTS),
+    "widths": [(a, b) for a in (BLOCK, NARROW_BLOCK) for b in (BLOCK, NARROW_BLOCK)],
+    "recipe": ("", "triple", "split"),
+    "compiled_dims": (None, "", "m", "n", "k", "mn", "mk", "nk", "mnk"),
+    "order": ("", "shuffled", "ends"),
+    "again": ("", "refilled", "moved"),
+    **dict.fromkeys(("strided", "b_blocks", "no_cast", "cut", "sampled"), (False, True)),
 }
 
 
@@ -153,10 +53,10 @@ class Case:
     masked      rows that a group can hold the rows of each group
     k-grouped   rows                       the K of each group; k is not used
 
-    `scales` is their layout: "row-major", A's "column-major", B's "transposed", or both "packed" as UE8M0.
-    "production" is what real callers pass: packed on Blackwell, and column-major elsewhere. On Blackwell, B's
+    `scales` is their layout: "row-major", A's "column-major" or with "gaps", B's "transposed", or both "packed" as
+    UE8M0. "production" is what real callers pass: packed on Blackwell, and column-major elsewhere. On Blackwell, B's
     float32 scales come one for each row, or with `b_blocks` one for each block, which some builds cannot pack.
-    `add` is a separate "c", a c that is d ("in-place"), or a "bias". `strided` makes a, b and d views of wider tensors.
+    `add` is a separate "c", a c that is d ("in-place"), or a "bias".
     """
 
     call: str = "dense"
@@ -169,22 +69,63 @@ class Case:
     add: str = ""
     output: str = "bfloat16"
     form: str = "nt"
+    # a, b and d are the first columns of wider tensors.
     strided: bool = False
+    # The calls in all.
     repeats: int = 1
     b_blocks: bool = False
+    # In place of what `scales` and `b_blocks` say of B.
+    b_scales: str = ""
+    # Later rows of a tensor ("offset"), later columns ("gaps"), or on Blackwell stored the other way round.
+    a_layout: str = ""
+    b_layout: str = ""
+    c_layout: str = ""
+    d_layout: str = ""
+    # The columns that share a scale, in A and in B.
+    widths: tuple[int, int] = (BLOCK, BLOCK)
+    # Given even where it is the default: as `recipe`, or as `recipe_a` and `recipe_b`.
+    recipe: str = ""
+    compiled_dims: str | None = None
+    # disable_ue8m0_cast
+    no_cast: bool = False
+    # Pairs of a name in SETTINGS and its value.
+    settings: tuple[tuple[str, int], ...] = ()
+    # A contiguous call's tiles are "shuffled", or it is given the groups' "ends" in place of each row's group.
+    order: str = ""
+    # A contiguous call's last group has no padding.
+    cut: bool = False
+    # expected_m. By default the average in a masked call.
+    hint: int | None = None
+    # Every other call has new data: in the same tensors ("refilled"), or in other layouts ("moved").
+    again: str = ""
+    # Only some rows and columns of d are held to the reference.
+    sampled: bool = False
 
     def __post_init__(self) -> None:
         for name, valid in _CHOICES.items():
             _need(getattr(self, name) in valid, f"{name} must be one of {', '.join(map(repr, valid))}")
-        sizes = (self.m, self.n, self.k, self.repeats, *self.groups)
+        sizes = (self.m, self.n, self.k, self.repeats, self.hint or 0, *self.groups)
         _need(all(type(size) is int and size >= 0 for size in sizes), "sizes must be whole numbers, none negative")
-        _need(1 <= self.repeats <= _MOST_REPEATS, f"repeats must be from 1 to {_MOST_REPEATS}")
+        _need(
+            1 + bool(self.again) <= self.repeats <= _MOST_REPEATS,
+            f"repeats must be from 1 (2 with again) to {_MOST_REPEATS}",
+        )
         _need(self.n > 0 and self.n % 8 == 0, "n must be a positive multiple of 8")
         _need(self.k % 16 == 0, "k must be a multiple of 16")
+        _need(self.hint != 0, "hint must be positive")
         _need(not self.accumulates or self.output == "float32", "adding to c needs a float32 output")
-        _need(not KINDS[self.values].exact or self.depth <= LONGEST_EXACT_K, f"exact needs K <= {LONGEST_EXACT_K}")
+        for name, value in self.settings:
+            _need(
+                value in SETTINGS.get(name, ()), f"settings must be pairs of a value and one of {', '.join(SETTINGS)}"
+            )
+        _need(self.recipe != "triple" or len(set(self.widths)) == 1, "a triple has one width")
+        _need(self.call == "contiguous" or not (self.order or self.cut), "order and cut are for contiguous calls")
         self._check_dense() if self.call == "dense" else self._check_grouped()
         self._check_size()
+
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in vars(self).items() if name in "mnk" or value != getattr(Case, name)}
+        return f"Case({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     @property
     def accumulates(self) -> bool:
@@ -196,8 +137,18 @@ class Case:
         return "accumulate" if self.call == "dense" and self.accumulates else self.call
 
     @property
+    def scales_of_b(self) -> str:
+        """As `b_scales` would say it."""
+        unit = "rows" if self.accumulates or not self.b_blocks else "blocks"
+        return self.b_scales or {"packed": "packed", "transposed": f"transposed-{unit}"}.get(self.scales, unit)
+
+    @property
     def b_scales_per_row(self) -> bool:
-        return self.accumulates or self.scales == "packed" or not self.b_blocks
+        return not self.scales_of_b.endswith("blocks")
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        return self.a_layout, self.b_layout, self.c_layout, self.d_layout
 
     def on(self, *, blackwell: bool) -> Case:
         """With the layout of its scales settled."""
@@ -211,29 +162,52 @@ class Case:
         """The columns of A and B."""
         return sum(self.groups) if self.call == "k-grouped" else self.k
 
+    @property
+    def elements(self) -> tuple[int, int, int]:
+        """Of a, b and d, with the usual alignment."""
+        count = max(1, len(self.groups))
+        rows = (
+            self.m + sum(size + -size % BLOCK for size in self.groups) if self.call == "contiguous" else self.m * count
+        )
+        sharing = count if self.call == "k-grouped" else 1
+        return rows // sharing * self.depth, count // sharing * self.n * self.depth, rows * self.n
+
     def _check_dense(self) -> None:
-        _need(not self.groups, "a dense call has no groups")
-        _need(self.form == "nt" or self.m % 16 == self.n % 16 == 0, "a transposed form needs m and n in steps of 16")
-        _need(self.form == "nt" or (self.scales in _FIXED and not self.strided), "a form fixes the layout")
+        _need(not self.groups and self.hint is None, "a dense call has no groups and no hint")
         _need(not self.strided or min(self.m, self.k) > 0, "a strided case cannot be empty")
 
     def _check_grouped(self) -> None:
         _need(0 < len(self.groups) <= _MOST_GROUPS, f"a grouped call needs 1 to {_MOST_GROUPS} groups")
-        _need((self.form, self.strided) == ("nt", False), "form and strided are for dense calls")
-        _need(self.m % BLOCK == 0, f"m must be a multiple of {BLOCK} in a grouped call")
+        _need(not self.strided and self.a_layout != "transposed", "strided and a transposed a are for dense calls")
         _need(self.m > 0 or self.call == "contiguous", "m must be positive")
+        if self.call == "contiguous":
+            _need(self.form in ("nt", "nn") and self.b_layout != "gaps", "this call is nt or nn, and b has no gaps")
+            _need(self.hint is None or (self.order, self.form) == ("ends", "nt"), "hint goes with ends, in the nt form")
+        else:
+            _need(self.form == "nt" and {*self.layouts} <= {"", "offset"}, "this call takes only contiguous tensors")
         if self.call == "k-grouped":
-            _need(self.accumulates and self.scales in _FIXED, "k-grouped needs add, and fixes its scales' layout")
-            _need(all(size % BLOCK == 0 for size in (self.n, *self.groups)), f"n and each K go in steps of {BLOCK}")
+            is_plain = self.scales in ("production", "row-major") and not (self.b_scales or self.no_cast)
+            _need(self.accumulates and is_plain, "k-grouped needs add, and fixes its scales' layout")
+            _need(self.recipe != "split" and len(set(self.widths)) == 1, "k-grouped has one width")
+            _need(self.m % 16 == self.n % 16 == 0, "m and n go in steps of 16")
+            _need(not any(size % self.widths[0] for size in self.groups), f"each K goes in steps of {self.widths[0]}")
         else:
             _need(self.k > 0 and (self.add, self.output) == ("", "bfloat16"), "this call needs k, bfloat16 and no add")
-            _need(self.call != "masked" or max(self.groups) <= self.m, "no group can have more than m rows")
+        if self.call == "masked":
+            _need(max(self.groups) <= self.m, "no group can have more than m rows")
+            # The kernel stores whole tiles, so one that passed the end would land in the next group.
+            _need(self.m >= whole_tiles(max(self.groups), dict(self.settings)), "m must hold each group's last tile")
 
     def _check_size(self) -> None:
-        count = max(1, len(self.groups))
-        rows = self.m + sum(self.groups) + BLOCK * count if self.call == "contiguous" else self.m * count
-        weights = self.n * (1 if self.call == "k-grouped" else count)
-        refuse_if_too_large(rows * self.n * self.depth, max(rows * self.n, rows * self.depth, weights * self.depth))
+        if self.sampled:
+            _need(max(self.elements) <= _MOST_ELEMENTS, f"a tensor has at most {_MOST_ELEMENTS:,} elements")
+        else:
+            refuse_if_too_large(self.elements[2] * self.depth, max(self.elements))
+
+
+def whole_tiles(rows: int, settings: Mapping[str, int]) -> int:
+    """Tiles have at most 128 rows on Hopper, and on Blackwell as many as the alignment."""
+    return max(rows + -rows % tile for tile in (BLOCK, settings.get(ALIGNMENT, BLOCK)))
 
 
 def _need(holds: bool, rule: str) -> None:

@@ -6,15 +6,16 @@ The real library compiles a kernel for each N and K, so the cases share a few.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
-from opmatrix.checks.defects import Defect
+from opmatrix.checks.gemm import defects
 from opmatrix.checks.gemm.cases import Case
+from opmatrix.checks.gemm.helpers import check_row_major_scales
 from opmatrix.checks.gemm.numerics import (
     check_each,
     check_every_name,
     check_mantissa_shows,
     check_product,
-    check_row_major_scales,
 )
 from opmatrix.checks.model import fixed
 
@@ -96,41 +97,15 @@ _PRODUCTS = {
     "bounded/k-grouped": replace(K_GROUPED, groups=(256, 128, 128, 256), values="dead-channel", repeats=5),
     "bounded/contiguous": replace(CONTIGUOUS, values="normal"),
     "bounded/masked": replace(MASKED, values="normal"),
+    # A fault that strikes one call in a hundred escapes 700 calls once in a thousand runs.
+    "again/decode": Case(m=16, n=64, k=384, again="moved", repeats=700),
+    "again/dense": Case(m=132, n=64, k=256, again="refilled", repeats=200),
+    "again/accumulate": replace(WEIGHT_GRADIENT, m=36, n=64, k=256, again="refilled", repeats=200),
+    "again/contiguous": Case("contiguous", n=64, k=256, groups=(3, 0, 17), again="refilled", repeats=200),
+    "again/masked": Case("masked", m=128, n=64, k=256, groups=(3, 0, 17), again="refilled", repeats=200),
+    "again/k-grouped": replace(K_GROUPED, m=48, n=48, groups=(128, 0, 256), again="moved", repeats=200),
 }
 
-_DEEP_GEMM, _PADDLE = "https://github.com/deepseek-ai/DeepGEMM", "https://github.com/PaddlePaddle/Paddle"
-_FORKS = ("old", "new", "standalone")
-_SMALL_M = Defect(
-    "on Hopper, a product that adds to c does not compile for M of 32 or less",
-    f"{_DEEP_GEMM}/blob/714dd1a4a980f7937a74343d19a8eba4fe321480/deep_gemm/include/deep_gemm/impls/sm90_fp8_gemm_1d1d.cuh#L58",
-    ("raised",),
-    "NVCC compilation failed|NVRTC",
-    gpus=(9,),
-    providers=_FORKS,
-)
-_ARANGE = Defect(
-    "built on a Paddle before April 2026, deep_gemm cannot pack float32 block scales on Blackwell",
-    f"{_PADDLE}/pull/78552",
-    ("raised",),
-    r"retrieve \(int\d+\) does not match the type of data \(float32\)|Input\(Index\) holds the wrong type",
-    gpus=(10,),
-    providers=_FORKS,
-)
-_SHORT_STORAGE = Defect(
-    "built on a Paddle before July 2026, deep_gemm writes out of bounds for row-major scales unless M is in steps of 4",
-    f"{_PADDLE}/pull/79540",
-    ("raised", "mismatch"),
-    "illegal memory access",
-    providers=_FORKS,
-)
-_RACE = Defect(
-    "on Hopper, up to DeepGEMM 2.6.1, the K-grouped product has a race when an SM moves to the next group",
-    f"{_DEEP_GEMM}/issues/365",
-    ("mismatch", "raised"),
-    "^d: .* elements|illegal (instruction|memory access)",
-    gpus=(9,),
-    providers=_FORKS,
-)
 _BLOCK_SCALES = tuple(
     replace(case, scales=scales, b_blocks=True)
     for case, scales in (
@@ -147,15 +122,21 @@ _DEAD_CHANNEL = replace(K_GROUPED, m=768, n=2048, groups=(128,) * 8, values="dea
 QUICK = [
     *(fixed(id, check_product, case) for id, case in _PRODUCTS.items()),
     *(fixed(f"names/{case.task}", check_every_name, case) for case in _ONE_OF_EACH),
-    fixed("reports/small-m-with-c", check_product, replace(WEIGHT_GRADIENT, m=32), defect=_SMALL_M),
-    fixed("reports/float32-block-scales", check_each, _BLOCK_SCALES, defect=_ARANGE),
+    fixed("reports/small-m-with-c", check_product, replace(WEIGHT_GRADIENT, m=32), defect=defects.SMALL_M),
+    fixed("reports/float32-block-scales", check_each, _BLOCK_SCALES, defect=defects.ARANGE),
     fixed(
         "reports/odd-m-row-major-scales",
         check_row_major_scales,
         Case(m=9, n=64, k=7168, scales="row-major"),
-        defect=_SHORT_STORAGE,
+        defect=defects.SHORT_STORAGE,
     ),
-    fixed("reports/dead-channel", check_product, _DEAD_CHANNEL, defect=_RACE),
+    fixed(
+        "reports/strided-operands-with-c",
+        check_product,
+        replace(WEIGHT_GRADIENT, a_layout="gaps", b_layout="gaps"),
+        defect=defects.ROW_STRIDES,
+    ),
+    fixed("reports/dead-channel", check_product, _DEAD_CHANNEL, defect=defects.RACE),
     fixed(
         "reports/scales-with-a-mantissa",
         check_mantissa_shows,
@@ -181,7 +162,23 @@ _PRODUCTION = {
     "masked-normal": replace(_DECODE, values="normal"),
 }
 
+# In each, one tensor passes 2^31 elements, and the work lies on both sides of that line.
+_FEW_BUSY = (17, *[0] * 71, 130, 1, 64)
+_sampled = partial(Case, sampled=True)
+_LARGE = {
+    "a": _sampled(m=2**18 + 130, n=64, k=8192),
+    "b": _sampled(m=17, n=2**18 + 128, k=8192),
+    "d": _sampled(m=2**16 + 130, n=2**15),
+    "contiguous-b": _sampled("contiguous", n=4096, k=7168, groups=_FEW_BUSY),
+    "masked-a": _sampled("masked", m=4096, k=7168, groups=_FEW_BUSY),
+    "masked-b": _sampled("masked", m=256, n=4096, k=7168, groups=_FEW_BUSY),
+    "masked-d": _sampled("masked", m=4096, n=7168, groups=_FEW_BUSY),
+    # One group has work, so that the race is left to its own case.
+    "k-grouped-a": replace(K_GROUPED, m=2**13, n=64, groups=(0, 2**18 + 128), values="normal", sampled=True),
+}
+
 FULL = [
+    *(fixed(f"large/{id}", check_product, case, profile="full") for id, case in _LARGE.items()),
     *(fixed(f"production/{id}", check_product, case, profile="full") for id, case in _PRODUCTION.items()),
     # One group has work, so that the race is left to its own case.
     fixed(

@@ -1,118 +1,32 @@
-"""A case's numbers, what the reference expects of them, and the call in the layouts that real callers use."""
+"""A problem as a call: its tensors in the case's layouts, and its keywords."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from opmatrix.checks.bridge import Bridge, Tensor
-from opmatrix.checks.gemm.cases import KINDS, Case, Wanted
+from opmatrix.checks.gemm.cases import Case
 from opmatrix.checks.gemm.library import OLD_NAMES, Library
-from opmatrix.reference import gemm, tensor_core
-from opmatrix.reference.quantise import BLOCK, FP8, Array, Quantised, count_blocks, pack_ue8m0, with_row_scales
+from opmatrix.checks.gemm.problems import Problem
+from opmatrix.reference.quantise import BLOCK, Array, Quantised, pack_ue8m0
 
 Pair = tuple[Tensor, Tensor]
 
-# The columns, and the rows of the output, that a strided case leaves unused. Rows still start on 16 bytes.
+# The copy engine needs every row to start on a multiple of this.
+_ROW_BYTES = 16
+# The columns that a view with gaps leaves unused.
 _MARGIN = 16
-_UNTOUCHED = 12345
-
-
-@dataclass(frozen=True)
-class Problem:
-    """`layout` holds each row's group for a contiguous call, and the sizes of the groups for the others."""
-
-    case: Case
-    a: Quantised
-    b: Quantised
-    addend: Array | None
-    layout: Array
-    shape: tuple[int, ...]
-
-    @property
-    def dtype(self) -> np.dtype[np.generic]:
-        return _dtype(self.case)
-
-    def expected(self, accumulator: str) -> gemm.Expected:
-        if self.case.call == "contiguous":
-            return gemm.contiguous(self.a, self.b, self.layout, accumulator=accumulator)
-        if self.case.call == "masked":
-            return gemm.masked(self.a, self.b, self.layout, accumulator=accumulator)
-        if self.case.call == "k-grouped":
-            return gemm.k_grouped(self.a, self.b, self.case.groups, self.addend, accumulator=accumulator)
-        return gemm.dense(self.a, self.b, self.addend, accumulator=accumulator, output=self.case.output)
-
-    def modelled(self, gpu: str, most_products: int) -> Iterator[tuple[Any, Array]]:
-        """Places in a float32 d, spread evenly, and the bits that the hardware model gives there."""
-        case, side = self.case, max(1, math.isqrt(most_products // max(1, self.case.depth)))
-        rows, columns = (np.arange(0, size, count_blocks(size, side) or 1) for size in (case.m, case.n))
-        a, b = (
-            Quantised(*(part[kept] for part in with_row_scales(each)))
-            for each, kept in ((self.a, rows), (self.b, columns))
-        )
-        start = np.broadcast_to(0 if self.addend is None else self.addend, self.shape)
-        ks = case.groups or (case.k,)
-        for group, (k, end) in enumerate(zip(ks, accumulate(ks), strict=True)):
-            where: tuple[Any, ...] = (*[group] * bool(case.groups), *np.ix_(rows, columns))
-            blocks = slice((end - k) // BLOCK, count_blocks(end))
-            left, right = ((codes[:, end - k : end], scales[:, blocks]) for codes, scales in (a, b))
-            yield where, tensor_core.product(left, right, start[where], gpu=gpu)
-
-
-def draw(case: Case, rng: np.random.Generator, *, power_of_two: bool, alignment: int = BLOCK) -> Problem:
-    """`alignment` is the multiple on which each group of a contiguous call starts."""
-    layout = _indices(case, alignment) if case.call == "contiguous" else np.array(case.groups, np.int32)
-    count = len(case.groups)
-    rows = {"contiguous": (len(layout),), "masked": (count, case.m)}.get(case.call, (case.m,))
-    columns = (count, case.n) if case.call in ("contiguous", "masked") else (case.n,)
-    shape = (count, case.m, case.n) if case.call == "k-grouped" else (*rows, case.n)
-
-    kind = KINDS[case.values]
-    a = kind.draw(Wanted(rng, (*rows, case.depth), 1, power_of_two))
-    b = kind.draw(Wanted(rng, (*columns, case.depth), 1 if case.b_scales_per_row else BLOCK, power_of_two))
-    if case.call == "contiguous":
-        _spoil(a.codes, layout < 0, rng)
-    if case.call == "masked":
-        _spoil(a.codes, np.arange(case.m) >= layout[:, None], rng)
-
-    addend = None
-    if case.add:
-        size = shape[-1:] if case.add == "bias" else shape
-        # Only a float32 c holds the odd integers above 256, so a c that passes through bfloat16 shows.
-        values = rng.integers(-1000, 1000, size) if kind.exact else 8 * rng.standard_normal(size)
-        addend = (values * kind.takes_addend).astype(np.float32).astype(_dtype(case))
-    return Problem(case, a, b, addend, layout, shape)
-
-
-def _dtype(case: Case) -> np.dtype[np.generic]:
-    return np.dtype(ml_dtypes.bfloat16 if case.output == "bfloat16" else np.float32)
-
-
-def _indices(case: Case, alignment: int) -> Array:
-    runs = [[group] * size + [-1] * (-size % alignment) for group, size in enumerate(case.groups)]
-    spare = [-1] * (count_blocks(case.m, alignment) * alignment)
-    return np.array([index for run in [*runs, spare] for index in run], np.int32)
-
-
-def _spoil(codes: Array, padding: Array, rng: np.random.Generator) -> None:
-    """Any codes, NaN among them. The scales stay valid, because Blackwell packs those of the padding too."""
-    codes[padding] = rng.integers(256, size=(int(padding.sum()), codes.shape[-1]), dtype=np.uint8).view(FP8)
 
 
 @dataclass
 class Call:
-    """`surroundings` is the larger tensor of which a strided `d` is the top left corner."""
-
     a: Pair
     b: Pair
     d: Tensor
-    surroundings: Tensor | None = None
     more: list[Any] = field(default_factory=list)
     keywords: dict[str, Any] = field(default_factory=dict)
 
@@ -127,71 +41,118 @@ class Call:
         named["group layout"] = next(filter(bridge.is_tensor, self.more), None)
         return {name: value for name, value in named.items() if bridge.is_tensor(value) and value is not self.d}
 
+    def refill(self, other: Call, bridge: Bridge) -> None:
+        """Take the data of a call with the same shapes."""
+        for name, tensor in self.inputs(bridge).items():
+            bridge.overwrite(tensor, other.inputs(bridge)[name])
+        bridge.overwrite(self.d, other.d)
+        self.more = [own if bridge.is_tensor(own) else new for own, new in zip(self.more, other.more, strict=True)]
+
 
 def prepare(problem: Problem, library: Library, name: str) -> Call:
     case, bridge, old = problem.case, library.subject.bridge, name in OLD_NAMES.values()
     if case.call == "k-grouped":
-        a, b = (_joined_along_k(operand, case.groups, library, old) for operand in (problem.a, problem.b))
+        a = _joined_along_k("a", problem.a, problem, library, old, case.a_layout)
+        b = _joined_along_k("b", problem.b, problem, library, old, case.b_layout)
     else:
-        a = _operand(problem.a, problem, library, case.form[0] == "t", case.scales == "column-major")
-        b = _operand(problem.b, problem, library, case.form[1] == "n", case.scales == "transposed")
-    call = Call(a, b, *_output(problem, library))
+        usual = "wider" * (case.strided and not library.ignores_row_strides(case))
+        a_scales = "row-major" if case.scales == "transposed" else case.scales
+        b_scales = "transposed" if case.scales_of_b.startswith("transposed") else case.scales_of_b
+        a = _operand("a", problem.a, library, case.a_layout or usual, a_scales, turned=case.form[0] == "t")
+        b = _operand("b", problem.b, library, case.b_layout or usual, b_scales, turned=case.form[1] == "n")
+    call = Call(a, b, output(problem, library), keywords=_keywords(case) if not old else {})
 
     if case.call == "k-grouped":
-        call.more.append(list(case.groups))
+        call.more.append(problem.layout.tolist())
     if case.call != "dense" and not (old and case.call == "k-grouped"):
-        call.more.append(bridge.tensor(problem.layout))
+        call.more.append(bridge.tensor(_ends(problem) if case.order == "ends" else problem.layout, name="group layout"))
     if case.call == "masked":
         # Only a hint for tuning, so a group may be well above it.
-        call.more.append(max(1, sum(case.groups) // len(case.groups)))
-    if problem.addend is not None and not old:
-        addend = call.d if case.add == "in-place" else bridge.tensor(problem.addend)
-        call.keywords["bias" if case.add == "bias" else "c"] = addend
-    if case.b_scales_per_row and (case.accumulates or case.scales != "packed") and case.call != "k-grouped" and not old:
-        call.keywords["recipe"] = (1, 1, BLOCK)
+        call.more.append(case.hint or max(1, sum(case.groups) // len(case.groups)))
+    if problem.addend is not None and case.add == "bias":
+        call.keywords["bias"] = bridge.tensor(problem.addend, name="bias")
+    elif problem.addend is not None and not old:
+        call.keywords["c"] = call.d if case.add == "in-place" else _matrix("c", problem.addend, library, case.c_layout)
     return call
 
 
-def _operand(operand: Quantised, problem: Problem, library: Library, transposed: bool, by_column: bool) -> Pair:
-    case, bridge, (codes, scales) = problem.case, library.subject.bridge, operand
-    if transposed:
-        # Blackwell reads a matrix that really is stored the other way round. Hopper takes only a view.
-        return (bridge.tensor if library.blackwell else bridge.column_major)(codes.T), bridge.column_major(scales.T)
-    strided = case.strided and not library.ignores_row_strides(case)
-    tensor = bridge.strided(codes, (case.k + _MARGIN, 1)) if strided else _matrix(codes, library)
-    if case.scales == "packed":
-        return tensor, bridge.column_major(pack_ue8m0(scales), align=4)
-    if by_column:
-        return tensor, bridge.column_major(scales, align=4 if case.scales == "column-major" else 1)
-    return tensor, bridge.tensor(scales)
-
-
-def _joined_along_k(operand: Quantised, ks: tuple[int, ...], library: Library, old: bool) -> Pair:
-    bridge, (codes, scales) = library.subject.bridge, operand
-    if library.blackwell and not old:
-        return bridge.tensor(codes.T), bridge.tensor(scales.T)
-    flat = np.concatenate([codes[:, end - k : end].ravel() for k, end in zip(ks, accumulate(ks), strict=True)])
-    return bridge.tensor(flat), bridge.tensor(scales.T) if old else bridge.column_major(scales)
-
-
-def _output(problem: Problem, library: Library) -> tuple[Tensor, Tensor | None]:
+def output(problem: Problem, library: Library) -> Tensor:
     """Full of NaN unless it is also c, so that an element shows if it is not written, or is read."""
-    bridge = library.subject.bridge
-    in_place = problem.addend is not None and problem.case.add == "in-place"
-    start = np.full(problem.shape, problem.addend if in_place else np.nan, problem.dtype)
-    if not problem.case.strided:
-        return _matrix(start, library), None
-    wider = np.full([size + _MARGIN for size in start.shape], _UNTOUCHED, np.float32).astype(start.dtype)
-    wider[: len(start), : start.shape[1]] = start
-    surroundings = bridge.tensor(wider)
-    return bridge.view(surroundings, start.shape, (wider.shape[1], 1)), surroundings
+    case = problem.case
+    start = problem.addend if problem.addend is not None and case.add == "in-place" else np.array(np.nan, problem.dtype)
+    return _matrix("d", np.broadcast_to(start, problem.shape), library, case.d_layout or "wider" * case.strided)
 
 
-def _matrix(array: Array, library: Library) -> Tensor:
-    """Paddle gives a new empty tensor no last stride of 1, which the library would refuse. A slice has one, but
-    Paddle does not call it contiguous, which is what the first generation asks."""
-    bridge = library.subject.bridge
-    if array.size or array.ndim != 2 or library.has_only_the_old_name("dense"):
-        return bridge.tensor(array)
-    rows, columns = array.shape
-    return bridge.tensor(np.zeros((max(rows, 1), max(columns, _MARGIN)), array.dtype))[:rows, :columns]
+def _keywords(case: Case) -> dict[str, Any]:
+    """Only what the case needs, since an implementation may lack the rest."""
+    keywords: dict[str, Any] = {}
+    (a_width, b_width), height = case.widths, 1 if case.b_scales_per_row else BLOCK
+    is_implied = case.call == "k-grouped" or height > 1 or (case.scales_of_b == "packed" and not case.accumulates)
+    if case.recipe == "split" or a_width != b_width:
+        keywords.update(recipe_a=(1, a_width), recipe_b=(height, b_width))
+    elif case.recipe or a_width != BLOCK or not is_implied:
+        keywords.update(recipe=(1, height, a_width))
+    if case.compiled_dims is not None:
+        keywords.update(compiled_dims=case.compiled_dims)
+    if case.no_cast:
+        keywords.update(disable_ue8m0_cast=True)
+    if case.order == "ends":
+        keywords.update(use_psum_layout=True, **({"expected_m_for_psum_layout": case.hint} if case.hint else {}))
+    return keywords
+
+
+def _ends(problem: Problem) -> Array:
+    """Each group starts at the first aligned row after the one before it."""
+    sizes = np.array(problem.case.groups)
+    padding = -sizes % problem.alignment
+    ends: Array = np.cumsum(sizes + padding) - padding
+    return ends.astype(np.int32)
+
+
+def _operand(name: str, operand: Quantised, library: Library, layout: str, scales: str, *, turned: bool) -> Pair:
+    """`turned` is how the form wants it. Blackwell reads a matrix that is stored either way; Hopper takes a view."""
+    by_column = library.blackwell and turned != (layout == "transposed")
+    codes = _matrix(name, operand.codes, library, layout, by_column=by_column, turned=turned)
+    values = pack_ue8m0(operand.scales) if scales == "packed" else operand.scales
+    rows, columns = values.shape[-2:]
+    pitches: dict[str, int] = {
+        "packed": rows + -rows % 4,
+        "column-major": rows + -rows % 4,
+        "transposed": rows,
+        "gaps": columns + 3,
+    }
+    pitch = pitches.get(scales) or columns
+    by_column, start = scales in ("packed", "column-major", "transposed"), 4 * (layout in ("offset", "gaps"))
+    return codes, _stored(f"the scales of {name}", values, library, pitch, start, by_column, turned)
+
+
+def _joined_along_k(name: str, operand: Quantised, problem: Problem, library: Library, old: bool, layout: str) -> Pair:
+    bridge, (codes, scales), ks = library.subject.bridge, operand, problem.layout.tolist()
+    start = _ROW_BYTES * bool(layout)
+    if library.blackwell and not old:
+        return bridge.strided(codes.T, [len(codes), 1], start=start, name=name), bridge.tensor(scales.T)
+    flat = np.concatenate([codes[:, end - k : end].ravel() for k, end in zip(ks, accumulate(ks), strict=True)])
+    tensor = bridge.strided(flat, [1], start=start, name=name)
+    return tensor, bridge.tensor(scales.T) if old else bridge.column_major(scales)
+
+
+def _matrix(
+    name: str, array: Array, library: Library, layout: str, *, by_column: bool = False, turned: bool = False
+) -> Tensor:
+    """A view starts on 16 bytes and no more, which is the least that the kernels take."""
+    step, inner = _ROW_BYTES // array.itemsize, array.shape[-2 if by_column else -1]
+    pitch = inner + -inner % step + _MARGIN * (layout in ("gaps", "wider"))
+    return _stored(name, array, library, pitch, step * (layout in ("offset", "gaps")), by_column, turned)
+
+
+def _stored(name: str, array: Array, library: Library, pitch: int, start: int, by_column: bool, turned: bool) -> Tensor:
+    bridge, (rows, columns) = library.subject.bridge, array.shape[-2:]
+    if array.size == 0 and array.ndim == 2 and not library.has_only_the_old_name("dense"):
+        # Paddle gives a new empty tensor no last stride of 1, which the library would refuse. A slice has one, but
+        # Paddle does not call it contiguous, which is what the first generation asks.
+        empty = bridge.tensor(np.zeros((max(rows, 1), max(columns, _MARGIN)), array.dtype))[:rows, :columns]
+        return empty.T if turned else empty
+    last = [1, pitch] if by_column else [pitch, 1]
+    outer = [pitch * (columns if by_column else rows)] * (array.ndim - 2)
+    array, last = (array.swapaxes(-1, -2), last[::-1]) if turned else (array, last)
+    return bridge.strided(array, [*outer, *last], start=start, name=name)

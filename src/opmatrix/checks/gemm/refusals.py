@@ -12,8 +12,9 @@ import numpy as np
 from opmatrix.checks.bridge import Bridge
 from opmatrix.checks.failures import NotRun, failure_from
 from opmatrix.checks.gemm.cases import Case
-from opmatrix.checks.gemm.inputs import Call, Problem, draw, prepare
+from opmatrix.checks.gemm.inputs import Call, prepare
 from opmatrix.checks.gemm.library import OLD_NAMES, Library
+from opmatrix.checks.gemm.problems import Problem, draw
 from opmatrix.checks.model import fixed
 from opmatrix.checks.trial import Trial
 from opmatrix.reference.quantise import pack_ue8m0

@@ -1,4 +1,4 @@
-"""Cases from Hypothesis. Each strategy draws only what the library at hand supports, simplest first."""
+"""Cases from the contract and from Hypothesis. Only what the library at hand supports is drawn, simplest first."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from opmatrix.checks.gemm.cases import KINDS, Case
+from opmatrix.checks.contracts import Rule
+from opmatrix.checks.gemm.cases import Case
+from opmatrix.checks.gemm.contract import contract
+from opmatrix.checks.gemm.defects import ONE_WAVE
 from opmatrix.checks.gemm.library import Library
 from opmatrix.checks.gemm.numerics import check_product
-from opmatrix.checks.model import generated
+from opmatrix.checks.gemm.values import KINDS
+from opmatrix.checks.model import generated, pairwise
 from opmatrix.checks.subject import Subject
 from opmatrix.reference.quantise import BLOCK
 
@@ -17,8 +21,6 @@ if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
 _TILE_EDGES = (1, 63, 64, 65, 127, 128, 129, 255, 256)
-# Up to this many outputs, Hopper's K-grouped kernel gives each SM one tile, with 78, 114 or 132 SMs. More may race.
-_ONE_WAVE = 3 * 128 * 256
 
 
 def cases(task: str, subject: Subject) -> SearchStrategy[Case]:
@@ -54,9 +56,18 @@ def cases(task: str, subject: Subject) -> SearchStrategy[Case]:
     return drawn.map(partial(_clear_of_known_defects, blackwell=library.blackwell))
 
 
+def any_case(task: str, subject: Subject) -> SearchStrategy[Case]:
+    """Any sizes with the usual options, or any classes of the contract together."""
+    whole = contract("dense" if task == "accumulate" else task, subject)
+    if task in ("dense", "accumulate"):
+        own = Rule("it is the other task's", lambda add: (add in ("c", "in-place")) == (task == "accumulate"))
+        whole = whole.with_rules([*whole.rules, own])
+    return cases(task, subject) | whole.strategy()
+
+
 def _clear_of_known_defects(case: Case, *, blackwell: bool) -> Case:
     """Each has a case of its own in the catalogue."""
-    if case.call == "k-grouped" and case.m * case.n * len(case.groups) > _ONE_WAVE and not blackwell:
+    if case.call == "k-grouped" and case.m * case.n * len(case.groups) > ONE_WAVE and not blackwell:
         return replace(case, m=BLOCK, n=case.n if len(case.groups) < 4 else BLOCK)
     m = case.m + 32 * (case.task == "accumulate" and case.m <= 32 and not blackwell)
     return replace(case, m=m + -m % 4 * (case.scales == "row-major"))
@@ -79,6 +90,12 @@ def _multiples(step: int, highest: int) -> SearchStrategy[int]:
 _EXAMPLES = {"dense": 24, "accumulate": 8, "contiguous": 10, "masked": 10, "k-grouped": 4}
 
 CHECKS = [
-    generated(f"generated/{task}", check_product, Case, partial(cases, task), quick=count, full=4 * count)
-    for task, count in _EXAMPLES.items()
+    *(
+        pairwise(f"pairs/{call}", check_product, Case, partial(contract, call))
+        for call in ("dense", "contiguous", "masked", "k-grouped")
+    ),
+    *(
+        generated(f"generated/{task}", check_product, Case, partial(any_case, task), quick=count, full=4 * count)
+        for task, count in _EXAMPLES.items()
+    ),
 ]
