@@ -209,8 +209,8 @@ BUGS = [
     Bug("a separate c overwritten", wrap=replacing("fp8_gemm_nt", adds_into_c_too), first="add/separate-c"),
     dense(
         "bias added after rounding",
-        "total + multiplier(m * n * k)(left, right)",
-        f"total + (lambda p: p if bias is None else p{BFLOAT16})(multiplier(m * n * k)(left, right))",
+        "total + multiplier(m, n, k)(left, right)",
+        f"total + (lambda p: p if bias is None else p{BFLOAT16})(multiplier(m, n, k)(left, right))",
         "add/bias",
     ),
     dense("nothing written for K of zero", "if m == 0 or n == 0:", "if 0 in (m, n, k):", "exact/no-k"),

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -39,8 +41,12 @@ class Rule:
     def __post_init__(self) -> None:
         object.__setattr__(self, "parameters", self.parameters or tuple(inspect.signature(self.allows).parameters))
 
-    def holds(self, row: Row) -> bool:
-        return bool(self.allows(*(row[name] for name in self.parameters)))
+    @functools.cached_property
+    def holds(self) -> Callable[[Row], bool]:
+        """Planning asks this some hundred thousand times."""
+        classes_of, is_alone = operator.itemgetter(*self.parameters), len(self.parameters) == 1
+        verdict = functools.cache(lambda classes: bool(self.allows(classes) if is_alone else self.allows(*classes)))
+        return lambda row: verdict(classes_of(row))
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Contract:
 
     `build(row, rng)` makes a case of a row, and may draw the values within each class.
     `compiled` names the parameters that choose a kernel: rows share as few sets of those as will do.
+    `costly` lists, for some parameters, the classes that take long: rows have them no more often than they must.
     `outside` says what else upstream accepts, and why no case tries it.
     """
 
@@ -58,9 +65,10 @@ class Contract:
     rules: Sequence[Rule] = ()
     compiled: Sequence[str] = ()
     outside: Mapping[str, str] = field(default_factory=dict)
+    costly: Mapping[str, Collection[Class]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        named = {*self.compiled, *(name for rule in self.rules for name in rule.parameters)}
+        named = {*self.compiled, *self.costly, *(name for rule in self.rules for name in rule.parameters)}
         if unknown := sorted(named - set(self.classes)):
             raise ValueError(f"the contract of {self.function} has no parameter {', '.join(unknown)}")
 
@@ -102,14 +110,10 @@ class Contract:
             kernels = list(self._more({name: shuffled[name] for name in names if name in self.compiled}, []))
             starts = {tuple(kernel.values())[:size] for kernel in kernels for size in range(len(kernel) + 1)}
             rows += self._more(shuffled, rows, lambda row: tuple(row.values())[: len(self.compiled)] in starts)
-        rows += self._more(shuffled, rows)
-        # The library is greedy, and stops at the first row that adds nothing.
-        covered = {pair for row in rows for pair in self.pairs_of(row)}
-        for pair in self.pairs():
-            if pair not in covered and self.completed(dict(pair)):
-                rows.append(next(self._more(shuffled, rows, including=dict(pair))))
-                covered.update(self.pairs_of(rows[-1]))
-        return rows[len(done) :]
+        else:
+            rows += self._more(shuffled, rows)
+        rows += self._for_the_rest(rows)
+        return self._cheapened(rows, len(done))
 
     def strategy(self) -> SearchStrategy[Any]:
         """Any case of the contract, for Hypothesis. It shrinks toward the first classes."""
@@ -129,19 +133,40 @@ class Contract:
         classes: Mapping[str, Sequence[Class]],
         done: Sequence[Row],
         is_wanted: Callable[[Row], bool] = lambda row: True,
-        including: Row | None = None,
     ) -> Iterator[Row]:
         from allpairspy import AllPairs
 
-        earlier = {tuple(row[name] for name in classes) for row in done}
         is_listing = True
 
         def fits(start: Sequence[Class]) -> bool:
             row = dict(zip(classes, start, strict=False))
-            whole = {**row, **(including or {})}
-            return is_listing or (row.items() <= whole.items() and is_wanted(row) and bool(self.completed(whole)))
+            return is_listing or (is_wanted(row) and bool(self.completed(row)))
 
         # The library refuses earlier rows that the filter refuses.
-        found = AllPairs(list(classes.values()), fits, list(earlier))
+        found = AllPairs(list(classes.values()), fits, list({tuple(row[name] for name in classes) for row in done}))
         is_listing = False
         return (dict(zip(classes, row, strict=True)) for row in found)
+
+    def _for_the_rest(self, rows: Sequence[Row]) -> Iterator[Row]:
+        """The library stops at its first row that adds nothing, which may be early where rules leave little room."""
+        covered = {pair for row in rows for pair in self.pairs_of(row)}
+        missing = [dict(pair) for pair in self.pairs() if pair not in covered and self.completed(dict(pair))]
+        while missing:
+            chosen: Row = {}
+            for pair in missing:
+                if pair.items() <= (both := {**pair, **chosen}).items() and self.completed(both):
+                    chosen = both
+            yield (row := self.completed(chosen) or {})
+            missing = [pair for pair in missing if not pair.items() <= row.items()]
+
+    def _cheapened(self, rows: list[Row], done: int) -> list[Row]:
+        """A costly class stays only where some pair needs it."""
+        holders = Counter(pair for row in rows for pair in self.pairs_of(row))
+        for index, name in itertools.product(range(done, len(rows)), self.costly):
+            row, cheaper = rows[index], {**rows[index], name: self.simplest[name]}
+            lost = set(self.pairs_of(row)) - set(self.pairs_of(cheaper)) if row[name] in self.costly[name] else ()
+            if lost and all(holders[pair] > 1 for pair in lost) and self.completed(cheaper):
+                holders.subtract(self.pairs_of(row))
+                holders.update(self.pairs_of(cheaper))
+                rows[index] = cheaper
+        return rows[done:]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 # The tensor cores are emulated product by product. A larger call sums its blocks in float32.
-EMULATION_LIMIT = 2**28
+EMULATION_LIMIT, LONGEST_EMULATED_SIDE = 2**28, 2**16
 _STEP = 32
 # Bits kept after the leading one: of the largest term, and of the sum.
 _HOPPER_BITS, _BLACKWELL_BITS = (13, 13), (25, 23)
@@ -41,16 +41,17 @@ class Matrix(NamedTuple):
         return self._replace(codes=self.codes.astype(np.float32))
 
 
-def is_emulated(products: int) -> bool:
+def is_emulated(products: int, longest_side: int = 0) -> bool:
     """Whether a call of this size gets the tensor cores' own bits. It warns if not."""
-    if products > EMULATION_LIMIT:
+    is_small = products <= EMULATION_LIMIT and longest_side <= LONGEST_EMULATED_SIDE
+    if not is_small:
         warnings.warn(
             f"opmatrix's fake GEMM approximated this call by float32 sums, since it has more than {EMULATION_LIMIT:,} "
-            "products. Its last bits are not those of a tensor core.",
+            f"products or a side above {LONGEST_EMULATED_SIDE:,}. Its last bits are not those of a tensor core.",
             Approximated,
             stacklevel=2,
         )
-    return products <= EMULATION_LIMIT
+    return is_small
 
 
 def multiply(a: Matrix, b: Matrix, *, hopper: bool, emulated: bool) -> Array:

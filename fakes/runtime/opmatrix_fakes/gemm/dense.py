@@ -60,7 +60,7 @@ def fp8_gemm_nt(
         if architecture() == HOPPER:
             _require_hopper_kernel(block_a, block_b, d, c)
         require_launchable(a[0], b[0], d)
-        total = total + multiplier(m * n * k)(left, right)
+        total = total + multiplier(m, n, k)(left, right)
     store(d, total)
 
 

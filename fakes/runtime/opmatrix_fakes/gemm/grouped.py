@@ -58,7 +58,7 @@ def nt_contiguous(
     left, right = _read_operands(a, b, d, choose_blocks(a, b, recipe, recipe_a, recipe_b), disable_ue8m0_cast)
     layout = to_numpy(grouped_layout)
     owners = _owners_from_ends(layout, m) if use_psum_layout else _owners_from_indices(layout)
-    multiply = multiplier(int((owners >= 0).sum()) * n * k)
+    multiply = multiplier(int((owners >= 0).sum()), n, k)
     total = poisoned(d)
     # The device multiplies padding or stores zeros for it, so rows of zeros give zeros. Upstream's tests rely on it.
     if not use_psum_layout:
@@ -98,7 +98,7 @@ def nt_masked(
 
     left, right = _read_operands(a, b, d, choose_blocks(a, b, recipe, recipe_a, recipe_b), disable_ue8m0_cast)
     counts = to_numpy(masked_m)
-    multiply = multiplier(int(counts.sum()) * n * k)
+    multiply = multiplier(int(counts.sum()), n, k)
     total = poisoned(d)
     # A count out of range makes the device write into the other groups, so then nothing is defined.
     if counts.min() >= 0 and counts.max() <= m:

@@ -105,7 +105,7 @@ def _accumulate(lefts: list[Pair], rights: list[Pair], d: Any, c: Any, ks: Seque
     require_launchable(d)
     if architecture() == HOPPER and sum(ks):
         defects.compile_weight_gradient(d.shape[1])
-    multiply = multiplier(total[0].size * sum(ks))
+    multiply = multiplier(d.shape[1], d.shape[2], sum(ks))
     groups = [group for group, k in enumerate(ks) if k]
     for group, left, right in zip(groups, lefts, rights, strict=True):
         total[group] += multiply(read(left, (1, width)), read(right, (1, width)))

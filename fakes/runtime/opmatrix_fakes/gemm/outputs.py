@@ -13,9 +13,9 @@ from .arguments import HOPPER, architecture, require, require_output
 from .arithmetic import Matrix, is_emulated, multiply
 
 
-def multiplier(products: int) -> Callable[[Matrix, Matrix], Array]:
-    """For a call of this size, on this GPU."""
-    return partial(multiply, hopper=architecture() == HOPPER, emulated=is_emulated(products))
+def multiplier(m: int, n: int, k: int) -> Callable[[Matrix, Matrix], Array]:
+    """For a call of this size, on this GPU. Of groups, `m` or `k` is the sum."""
+    return partial(multiply, hopper=architecture() == HOPPER, emulated=is_emulated(m * n * k, max(m, n, k)))
 
 
 def starting_values(d: Any, c: Any) -> Array:

@@ -10,6 +10,7 @@ from functools import partial
 
 from opmatrix.checks.gemm import defects
 from opmatrix.checks.gemm.cases import Case
+from opmatrix.checks.gemm.contract import LONG, LONG_K
 from opmatrix.checks.gemm.helpers import check_row_major_scales
 from opmatrix.checks.gemm.numerics import (
     check_each,
@@ -27,6 +28,7 @@ MASKED = Case("masked", m=256, n=256, k=384, groups=(129, 1, 256, 64))
 K_GROUPED = Case("k-grouped", m=128, n=256, groups=(256, 0, 128, 640), add="in-place", output="float32")
 TAILS = Case(m=129, n=136, k=144)
 _ONE_OF_EACH = (DENSE, WEIGHT_GRADIENT, CONTIGUOUS, MASKED, K_GROUPED)
+_sampled = partial(Case, sampled=True)
 
 _PRODUCTS = {
     "exact/dense": DENSE,
@@ -97,13 +99,22 @@ _PRODUCTS = {
     "bounded/k-grouped": replace(K_GROUPED, groups=(256, 128, 128, 256), values="dead-channel", repeats=5),
     "bounded/contiguous": replace(CONTIGUOUS, values="normal"),
     "bounded/masked": replace(MASKED, values="normal"),
+    **{
+        f"long/{call}-{side}": _sampled(
+            call, m=128 * (call == "masked"), groups=(0, 3), **{"n": 16, "k": 16, side: size}
+        )
+        for call in ("contiguous", "masked")
+        for side, size in (("n", LONG), ("k", LONG_K))
+    },
+    "long/k-grouped-m": replace(K_GROUPED, m=LONG_K, n=16, groups=(0, 128), sampled=True),
+    "long/k-grouped-n": replace(K_GROUPED, m=48, n=LONG_K, groups=(0, 128), sampled=True),
     # A fault that strikes one call in a hundred escapes 700 calls once in a thousand runs.
-    "again/decode": Case(m=16, n=64, k=384, again="moved", repeats=700),
-    "again/dense": Case(m=132, n=64, k=256, again="refilled", repeats=200),
-    "again/accumulate": replace(WEIGHT_GRADIENT, m=36, n=64, k=256, again="refilled", repeats=200),
-    "again/contiguous": Case("contiguous", n=64, k=256, groups=(3, 0, 17), again="refilled", repeats=200),
-    "again/masked": Case("masked", m=128, n=64, k=256, groups=(3, 0, 17), again="refilled", repeats=200),
-    "again/k-grouped": replace(K_GROUPED, m=48, n=48, groups=(128, 0, 256), again="moved", repeats=200),
+    "again/decode": Case(m=16, n=64, k=256, again="moved", repeats=700),
+    "again/dense": Case(m=132, n=16, k=256, again="refilled", repeats=200),
+    "again/accumulate": replace(WEIGHT_GRADIENT, m=36, n=16, k=256, again="refilled", repeats=200),
+    "again/contiguous": Case("contiguous", n=16, k=144, groups=(3, 0, 17), again="refilled", repeats=200),
+    "again/masked": Case("masked", m=128, n=16, k=144, groups=(3, 0, 17), again="refilled", repeats=200),
+    "again/k-grouped": replace(K_GROUPED, m=48, n=16, groups=(128, 0, 128), again="moved", repeats=200),
 }
 
 _BLOCK_SCALES = tuple(
@@ -164,7 +175,6 @@ _PRODUCTION = {
 
 # In each, one tensor passes 2^31 elements, and the work lies on both sides of that line.
 _FEW_BUSY = (17, *[0] * 71, 130, 1, 64)
-_sampled = partial(Case, sampled=True)
 _LARGE = {
     "a": _sampled(m=2**18 + 130, n=64, k=8192),
     "b": _sampled(m=17, n=2**18 + 128, k=8192),

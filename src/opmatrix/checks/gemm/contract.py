@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from opmatrix.checks.gemm.library import Library
 from opmatrix.checks.subject import Subject
 from opmatrix.reference.quantise import BLOCK, NARROW_BLOCK
 
-LONG = 2**16 + 64
+LONG, LONG_K = 2**16 + 64, 2**16 + 128
 # Each class of sizes, and its members. The edges are those of the tiles, of a word of packed scales, of the longest
 # pipeline, and of 8 and 16 bits.
 _Sizes = Mapping[str, Sequence[int]]
@@ -29,20 +29,20 @@ def _sizes(*classes: int | range) -> _Sizes:
 
 
 _ROWS = _sizes(128, 1, range(2, 17), range(17, 33), range(33, 65), 127, range(129, 256), range(257, 321), LONG)
-_N = _sizes(128, 8, range(16, 49, 16), 64, 120, range(136, 185, 8), range(192, 385, 64), LONG)
-_K = _sizes(
-    128, 16, range(32, 113, 16), range(144, 241, 16), range(256, 513, 128), range(528, 641, 16), 4224, LONG + 64
-)
-_SIDES = _sizes(128, range(16, 33, 16), range(48, 113, 16), range(144, 241, 16), range(256, 385, 128), LONG + 64)
-_GROUP_K = _sizes(128, range(32, 97, 32), range(256, 385, 128), 512, 640, 4224, LONG + 64)
-_GROUPS = _sizes(range(3, 6), 1, 2, range(33, 41), 127, 128, range(257, 261))
+_N = _sizes(128, 8, range(16, 49, 16), 64, 120, range(136, 185, 8), range(192, 385, 64), 2176)
+_K = _sizes(128, 16, range(32, 113, 16), range(144, 241, 16), range(256, 513, 128), range(528, 641, 16), 4224)
+_SIDES = _sizes(128, range(16, 33, 16), range(48, 113, 16), range(144, 241, 16), range(256, 385, 128))
+_GROUPED = {"rows": _ROWS, "n": _N, "k": _K, "groups": _sizes(range(3, 6), 1, 2, 257)}
 _SIZES: dict[str, dict[str, _Sizes]] = {
-    "dense": {"m": {**_ROWS, **_sizes(0)}, "n": _N, "k": {**_K, **_sizes(0)}},
-    **{
-        call: {"rows": _ROWS, "n": _N, "k": _K, "groups": {k: v for k, v in _GROUPS.items() if k not in ("127", "128")}}
-        for call in ("contiguous", "masked")
+    "dense": {"m": {**_ROWS, **_sizes(0)}, "n": {**_N, **_sizes(LONG)}, "k": {**_K, **_sizes(LONG_K, 0)}},
+    "contiguous": _GROUPED,
+    "masked": _GROUPED,
+    "k-grouped": {
+        "m": _SIDES,
+        "n": _SIDES,
+        "k": _sizes(128, range(32, 97, 32), range(256, 385, 128), 512, 640, 4224, LONG_K),
+        "groups": _sizes(range(3, 6), 1, 2, 127, 128, 257),
     },
-    "k-grouped": {"m": _SIDES, "n": _SIDES, "k": _GROUP_K, "groups": _GROUPS},
 }
 # Which of the groups have work.
 _BUSY = {
@@ -63,8 +63,18 @@ _KNOBS: dict[str, dict[Class, int]] = {
     "ignore_compile_dims": {"on": True},
     "block_size_multiple_of": {"64": 64},
 }
-# In the largest tensor of a case. The first is for the quick profile, where two large sizes come with no third.
-_QUICK_ELEMENTS, _PAIR_ELEMENTS, _MOST_ELEMENTS = 2**20, 2**24, 2**28
+
+
+class _Work(NamedTuple):
+    # Of the largest tensor.
+    elements: float
+    products: float
+
+    def is_within(self, limit: _Work) -> bool:
+        return self.elements <= limit.elements and self.products <= limit.products
+
+
+_QUICK, _MOST = _Work(2**21, 2**25), _Work(2**27, 2**35)
 _SAMPLED_FROM = 2**18
 _OUTSIDE = {
     "FP4 operands, and the bfloat16, cuBLASLt, einsum and MQA functions": "only FP8 products are modelled",
@@ -72,7 +82,8 @@ _OUTSIDE = {
     "on Blackwell, scales for other than 1 row of A, or 1 or 128 rows of B": "the reference has no such blocks",
     "the fork's bias in a grouped call, in another form than nt, or beside c": "its source for these was not found",
     "NaN or infinity in a row that has work": "no bound exists",
-    "more than 260 groups": "no caller has that many experts on one GPU",
+    "an expert's weights with a side past 2^16, beside other options": "only the cases in long/ have them",
+    "more than 257 groups": "no caller has that many experts on one GPU",
 }
 
 
@@ -83,7 +94,12 @@ def contract(call: str, subject: Subject) -> Contract:
     classes |= {"values": _VALUES, **_classes(call, library), "again": ("no", "refilled", "moved")}
     classes |= {knob: ("default", *values) for knob, values in _KNOBS.items()}
     rules = [rule for rule in _rules(call, library) if set(rule.parameters) <= set(classes)]
-    return Contract(name, classes, partial(_case, call, library), rules, outside=_OUTSIDE)
+    costly = {
+        size: [name for name in each if min(each[name]) > 100 and name != classes[size][0]]
+        for size, each in _SIZES[call].items()
+    }
+    costly["again"] = ["refilled", "moved"]
+    return Contract(name, classes, partial(_case, call, library), rules, outside=_OUTSIDE, costly=costly)
 
 
 def _classes(call: str, library: Library) -> dict[str, Sequence[Class]]:
@@ -157,22 +173,24 @@ def _rules(call: str, library: Library) -> list[Rule]:
     if library.subject.capability:
         rules += defects.rules(call, library, sizes)
 
-    def fits(limit: int, pair_limit: int, *chosen: str) -> bool:
-        members = {size: sizes[size][each] for size, each in zip(sizes, chosen, strict=True)}
-        large = sum(max(each) > (8 if size == "groups" else 64) for size, each in members.items())
-        return _largest(call, {size: max(each) for size, each in members.items()}) <= (
-            limit if large > 2 else pair_limit
-        )
+    def least(*chosen: str) -> dict[str, int]:
+        return {size: sizes[size][each][0] for size, each in zip(sizes, chosen, strict=True)}
+
+    def is_quick(*chosen: str) -> bool:
+        """A size that is costly by itself goes with small ones."""
+        small = {"groups": 3, "k": BLOCK if call == "k-grouped" else 32, "m": 48}
+        is_alone = sum(value > small.get(size, 33) for size, value in least(*chosen).items()) < 2
+        return is_alone or _work(call, least(*chosen)).is_within(_QUICK)
 
     return [
         *rules,
-        Rule("a tensor would pass 2^28 elements", partial(fits, _MOST_ELEMENTS, _MOST_ELEMENTS), "size", (*sizes,)),
         Rule(
-            "a tensor would be too large for the quick profile",
-            partial(fits, _QUICK_ELEMENTS, _PAIR_ELEMENTS),
-            "cost",
+            "the tensors would be too large for any profile",
+            lambda *chosen: _work(call, least(*chosen)).is_within(_MOST),
+            "size",
             (*sizes,),
         ),
+        Rule("two such sizes together are left to the full profile", is_quick, "cost", (*sizes,)),
     ]
 
 
@@ -186,7 +204,7 @@ _HOPPER_RULES = [
 
 
 def _blackwell_rules(call: str) -> list[Rule]:
-    long = str(LONG + 64)
+    long = str(LONG_K)
     rules = [
         Rule(
             "without the cast, Blackwell needs packed scales",
@@ -198,22 +216,26 @@ def _blackwell_rules(call: str) -> list[Rule]:
         ),
     ]
     if call == "k-grouped":
-        rules.append(Rule("the scales of at most 128 groups can be packed", lambda groups: groups != "257-260"))
+        rules.append(Rule("the scales of at most 128 groups can be packed", lambda groups: groups != "257"))
     return rules
 
 
-def _largest(call: str, size: Mapping[str, int]) -> int:
-    """The elements of the largest tensor, where one group has the size of its class and the others are small."""
+def _work(call: str, size: Mapping[str, int]) -> _Work:
+    """Roughly, where one group has the size of its class and the others are small."""
     n, k, groups = size["n"], size["k"], size.get("groups", 1)
     if call == "k-grouped":
-        return max(groups * size["m"] * n, max(size["m"], n) * (k + BLOCK * groups))
-    rows = size["m"] if call == "dense" else whole_tiles(size["rows"], {})
+        depth = k + BLOCK * (groups - 1)
+        return _Work(max(groups * size["m"] * n, max(size["m"], n) * depth), size["m"] * n * depth)
+    busy = size["m"] if call == "dense" else size["rows"]
+    rows = busy if call == "dense" else whole_tiles(busy, {})
     rows = rows * groups if call == "masked" else rows + BLOCK * (groups - 1)
-    return max(rows * max(n, k), groups * n * k)
+    return _Work(max(rows * max(n, k), groups * n * k), (busy + 8 * (groups - 1)) * n * k)
 
 
 def _case(call: str, library: Library, row: Row, rng: np.random.Generator) -> Case:
-    size = {name: int(rng.choice(_members(call, library, name, row))) for name in _SIZES[call]}
+    members = {name: _members(call, library, name, row) for name in _SIZES[call]}
+    is_costly = not _work(call, {name: each[-1] for name, each in members.items()}).is_within(_QUICK)
+    size = {name: each[0] if is_costly else int(rng.choice(each)) for name, each in members.items()}
     widths = [int(width) for width in re.findall(r"\d+", row.get("widths", "128"))]
     settings = {knob: values[row[knob]] for knob, values in _KNOBS.items() if row[knob] != "default"}
     if row.get("alignment", "default") != "default":
@@ -228,7 +250,7 @@ def _case(call: str, library: Library, row: Row, rng: np.random.Generator) -> Ca
         "compiled_dims": {"default": None, "none": ""}.get(row["compiled_dims"], row["compiled_dims"]),
         "no_cast": row.get("disable_ue8m0_cast", False),
         "repeats": 1 + (row["again"] != "no"),
-        "sampled": _largest(call, size) > _SAMPLED_FROM,
+        "sampled": _work(call, size).elements > _SAMPLED_FROM,
     }
     names = {"a_scales": "scales", **{tensor: f"{tensor}_layout" for tensor in "abcd"}}
     for name in ("add", "output", "form", "recipe", "again", "b_scales", *names):

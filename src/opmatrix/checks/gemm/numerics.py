@@ -86,9 +86,10 @@ def _check_function(trial: Trial, case: Case, name: str) -> None:
             _Turn(trial, draw(each, trial.rng, power_of_two=library.blackwell, alignment=alignment), name)
             for each in cases
         ]
+        shared = prepare(turns[0].problem, library, name) if case.again == "refilled" else None
         for number in range(case.repeats):
             turn = turns[number % len(turns)]
-            turn.judge(turn.run(into=turns[0].call if case.again == "refilled" else None), number)
+            turn.judge(turn.run(into=shared), number)
         last = turn.call
         trial.time(name, lambda: trial.subject.function(name)(*last.arguments, **last.keywords))
 
@@ -112,22 +113,23 @@ class _Turn:
     """One problem, which may be run many times."""
 
     def __init__(self, trial: Trial, problem: Problem, name: str) -> None:
-        self._trial, self._problem, self._name, self._library = trial, problem, name, Library(trial.subject)
+        self._trial, self.problem, self._name, self._library = trial, problem, name, Library(trial.subject)
         self.call = prepare(problem, self._library, name)
         self._first: Array | None = None
-        self._has_run = False
         if trial.subject.backend == "impl":
             require_keywords(trial.subject.function(name), name, self.call.keywords)
 
     def run(self, into: Call | None = None) -> Array:
         """With `into`, the data goes into that call's tensors, where a cache that trusts an address goes wrong."""
         trial, bridge, call = self._trial, self._trial.bridge, into or self.call
-        if into and (self._has_run or into is not self.call):
-            into.refill(prepare(self._problem, self._library, self._name), bridge)
-        elif self._has_run:
-            bridge.overwrite(call.d, output(self._problem, self._library))
-        self._has_run = True
-        with trial.unchanged(**call.inputs(bridge)), warnings.catch_warnings(record=True) as caught:
+        if into:
+            into.refill(self.call, bridge)
+        elif self._first is not None:
+            call.d = output(self.problem, self._library)
+            call.keywords |= {"c": call.d} if self.problem.case.add == "in-place" and "c" in call.keywords else {}
+        # Reading every input back costs more than a small call. One that a repeat changes spoils the next.
+        watched = call.inputs(bridge) if self._first is None else {}
+        with trial.unchanged(**watched), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             returned = trial.call(trial.subject.function(self._name), *call.arguments, **call.keywords)
         if any(getattr(each.category, "__opmatrix_fake__", False) for each in caught):
@@ -138,7 +140,7 @@ class _Turn:
         return d
 
     def judge(self, d: Array, number: int) -> None:
-        trial, problem, name = self._trial, self._problem, f"d of call {number + 1}" if number else "d"
+        trial, problem, name = self._trial, self.problem, f"d of call {number + 1}" if number else "d"
         # DeepGEMM sums each element in one fixed order. An implementation may split K, and add in any order.
         if self._first is not None and trial.subject.backend != "impl":
             axes, where = _AXES[-d.ndim :], problem.defined_rows[..., None]
@@ -152,7 +154,7 @@ class _Turn:
         self._judge_sample(name, d) if problem.case.sampled else self._judge_all(name, d, problem)
 
     def _judge_sample(self, name: str, d: Array) -> None:
-        problem = self._problem
+        problem = self.problem
         rows, columns = problem.sample(self._trial.rng)
         try:
             self._judge_all(f"{name} (sampled)", d[..., rows[:, None], columns], problem.part(rows, columns))
@@ -177,9 +179,9 @@ class _Turn:
 
     def _hold_beside_the_model(self, d: Array) -> None:
         # The bits of a call that a fake has approximated say nothing.
-        case = self._problem.case
+        case = self.problem.case
         if "sums" not in self._trial.notes and case.widths == (BLOCK, BLOCK) and not case.sampled:
-            for where, bits in self._problem.modelled(self._library.gpu, _MODELLED_PRODUCTS):
+            for where, bits in self.problem.modelled(self._library.gpu, _MODELLED_PRODUCTS):
                 self._trial.beside_the_model(d[where], bits)
 
 
