@@ -22,6 +22,7 @@ COMMANDS = {
     "check": "check that the operators compute the right numbers",
     "calibrate": "hold the bounds and the hardware model against a GPU, with only PyTorch",
     "doctor": "show what is installed on this host, and why an operator does not load",
+    "coverage": "show which legal calls a run of the checks tried, and which it did not",
     "compare": "show what changed between two records",
 }
 

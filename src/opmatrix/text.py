@@ -65,3 +65,8 @@ def _escape(text: str) -> str:
 def percent(share: float) -> str:
     """Rounded down, so that 100% means all."""
     return f"{math.floor(share * 10_000) / 100:g}%"
+
+
+def duration(seconds: float, spread: float) -> str:
+    unit, factor = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * factor:.3g} {unit} (spread {spread * factor:.2g})"

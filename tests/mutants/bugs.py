@@ -23,6 +23,7 @@ class Bug:
     file   the end of a path under fakes/, such as "opmatrix_fakes/gemm/kernel.py"; `old` must occur in it once
     wrap   takes the honest function or module, and returns the faulty one
     first  a check id, group or glob to try before the rest of the quick profile; it only saves time
+    large  only `first`, a check of the full profile, can catch it; the test needs many GiB, and is marked `soak`
 
     A bug counts as caught only by a wrong answer (kind "mismatch"): one that makes the fake raise proves nothing.
     Ranks get the bug by being forked.
@@ -36,6 +37,7 @@ class Bug:
     host: str = "sm100"
     provider: str = "new"
     first: str = ""
+    large: bool = False
 
 
 @contextlib.contextmanager

@@ -1,13 +1,18 @@
 """Bugs planted in the fake deep_gemm. `first` names the check that is meant to catch each."""
 
+import ctypes
+import random
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
+
 from mutants.bugs import Bug
+from opmatrix.checks.bridge import PaddleBridge
 
 
-def edit(file, name, old, new, first, host="sm100"):
-    return Bug(name, f"opmatrix_fakes/gemm/{file}.py", old, new, host=host, first=first)
+def edit(file, name, old, new, first, host="sm100", **more):
+    return Bug(name, f"opmatrix_fakes/gemm/{file}.py", old, new, host=host, first=first, **more)
 
 
 arithmetic, casts, dense, grouped, k_grouped, outputs, scales = (
@@ -59,6 +64,57 @@ def fails_now_and_then(honest):
     return SimpleNamespace(**{**vars(honest), "k_grouped_fp8_gemm_nt_contiguous": k_grouped})
 
 
+def takes_a_stale_scale(honest):
+    """https://github.com/flashinfer-ai/flashinfer/issues/4396"""
+    chance = random.Random(4396)
+
+    def fp8_gemm_nt(a, b, d, *arguments, **keywords):
+        (codes, scales), (m, k) = a, a[0].shape
+        if 0 < m <= 32 and k > 128 and chance.random() < 0.01:
+            stale = BRIDGE.array(scales)
+            stale[-1, 1] = stale[-1, 0]
+            scales = BRIDGE.column_major(stale, align=4)
+        honest.fp8_gemm_nt((codes, scales), b, d, *arguments, **keywords)
+
+    return SimpleNamespace(**{**vars(honest), "fp8_gemm_nt": fp8_gemm_nt})
+
+
+def beside(tensor, offset):
+    """The first bytes at this distance from the tensor's start, as a kernel with a wrong index finds them."""
+    return np.frombuffer((ctypes.c_uint8 * 2).from_address(tensor.data_ptr() + offset), np.uint8)
+
+
+def writes_at(distance):
+    def faulty(honest, a, b, d, **keywords):
+        honest.fp8_gemm_nt(a, b, d, **keywords)
+        beside(d, distance(d))[:] = 0
+
+    return replacing("fp8_gemm_nt", faulty)
+
+
+def reads_past_b_with_a_weight_of_zero(honest, a, b, d, **keywords):
+    honest.fp8_gemm_nt(a, b, d, **keywords)
+    stray = beside(b[0], b[0].shape[0] * b[0].shape[1]).view("float8_e4m3fn")[0].astype(np.float32)
+    d.copy_(BRIDGE.tensor((BRIDGE.array(d) + 0 * stray).astype(BRIDGE.array(d).dtype)))
+
+
+def remembers(key_of, replace_in):
+    """A cache whose key leaves something out."""
+
+    def wrap(honest):
+        cache = {}
+
+        def fp8_gemm_nt(a, b, d, **keywords):
+            honest.fp8_gemm_nt(
+                *replace_in(cache.setdefault(key_of(a), (a[0].strides, a[1].clone())), a), b, d, **keywords
+            )
+
+        return SimpleNamespace(**{**vars(honest), "fp8_gemm_nt": fp8_gemm_nt})
+
+    return wrap
+
+
+BRIDGE = PaddleBridge()
 SCALED = "np.outer(a.scales[:, start // a.width], b.scales[:, start // b.width])"
 CODES = "to_numpy(codes)"
 WIDENED = f"{CODES}.astype(np.float32)"
@@ -272,6 +328,35 @@ BUGS = [
         "an alias bound to a faulty kernel",
         wrap=replacing("fp8_m_grouped_gemm_nt_masked", takes_the_hint_for_the_count),
         first="names/masked",
+    ),
+    # Calling again
+    Bug("a stale scale in one small call of a hundred", wrap=takes_a_stale_scale, host="sm90", first="again/decode"),
+    Bug(
+        "strides of a cached by its shape",
+        wrap=remembers(
+            lambda a: tuple(a[0].shape), lambda old, a: [(a[0].as_strided(a[0].shape, old[0], a[0].offset), a[1])]
+        ),
+        host="sm90",
+        first="again/decode",
+    ),
+    Bug(
+        "scales of a cached by their address",
+        wrap=remembers(lambda a: a[1].data_ptr(), lambda old, a: [(a[0], old[1])]),
+        host="sm90",
+        first="again/dense",
+    ),
+    # Memory
+    Bug("a store before d", wrap=writes_at(lambda d: -2), first="exact/dense"),
+    Bug("a store after d", wrap=writes_at(lambda d: 2 * d.shape[0] * d.shape[1]), first="exact/dense"),
+    Bug("a load after b", wrap=replacing("fp8_gemm_nt", reads_past_b_with_a_weight_of_zero), first="exact/dense"),
+    # Large counts
+    grouped("counts kept in 16 bits", "enumerate(counts)", "enumerate(counts % 2**16)", "pairs/masked"),
+    grouped(
+        "weights found at an offset of 31 bits",
+        "left.take(rows), right.take(group)",
+        "left.take(rows), right.take(group if group * n * k < 2**31 else 0)",
+        "large/contiguous-b",
+        large=True,
     ),
     # Helpers
     casts("UE8M0 scale rounded to nearest", "np.uint32(_MANTISSA)) >> 23", "np.uint32(2**22)) >> 23", "helpers"),

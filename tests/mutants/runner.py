@@ -24,7 +24,7 @@ def bugs_of(operator: str) -> list[Bug]:
 def catch(suite: Suite, bug: Bug) -> Result:
     """The failure that exposes the bug. Asserts that it is a wrong answer, and that the bug is its cause."""
     with planted(suite.operator, bug) as subject, Session(suite, subject, SETTINGS) as session:
-        outcomes = ((check, session.run(check)) for check in _quick_profile(suite, bug.first))
+        outcomes = ((check, session.run(check)) for check in _profile(suite, bug))
         check, result = next((pair for pair in outcomes if pair[1].outcome == "failed"), (None, None))
     assert check and result, f"{bug.name} passed every check of the quick profile on {bug.host}"
     assert result.data["kind"] == "mismatch", f"{bug.name} is not caught: this is no wrong answer.\n{result.detail}"
@@ -33,9 +33,10 @@ def catch(suite: Suite, bug: Bug) -> Result:
     return result
 
 
-def _quick_profile(suite: Suite, first: str) -> list[Check]:
-    likely = {check.id for check in select([suite], "quick", [first])[suite.operator]} if first else set()
-    return sorted(select([suite], "quick")[suite.operator], key=lambda check: check.id not in likely)
+def _profile(suite: Suite, bug: Bug) -> list[Check]:
+    likely = select([suite], "quick", [bug.first])[suite.operator] if bug.first else []
+    assert bug.large or all(check.profile == "quick" for check in likely), f"{bug.first} is in the full profile"
+    return [*likely, *(check for check in select([suite], "quick")[suite.operator] if check not in likely)]
 
 
 def _without_the_bug(suite: Suite, check: Check, host: str, provider: str) -> Result:

@@ -48,6 +48,11 @@ def test_an_honest_kernel_raises_no_alarm(name, share):
         print(task, result.summary)
     assert distinct_cases * len(KERNELS) >= 1000 * share
 
+    with Session(SUITE, subject, Settings(seed=seed, examples=None if share == 1 else 2)) as session:
+        for check in select([SUITE], "quick", ["pairs", *["again", "long"] * (share == 1)])["deep_gemm"]:
+            result = session.run(check)
+            assert result.status != "failed", result.detail
+
 
 @pytest.mark.soak
 @pytest.mark.parametrize("host", ["sm90", "sm100"])

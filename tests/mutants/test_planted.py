@@ -4,7 +4,7 @@ from mutants.runner import bugs_of, catch
 from opmatrix.checks.suites import SUITES, suite_for
 
 PLANTED = [
-    pytest.param(operator, bug, id=f"{operator}-{bug.name.replace(' ', '-')}")
+    pytest.param(operator, bug, id=f"{operator}-{bug.name.replace(' ', '-')}", marks=[pytest.mark.soak] * bug.large)
     for operator in SUITES
     for bug in bugs_of(operator)
 ]

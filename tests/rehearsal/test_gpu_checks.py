@@ -76,7 +76,12 @@ def test_hopper_runs_all_but_what_is_for_blackwell(tmp_path, cases):
     results, _ = rehearse(tmp_path, "sm90", *cases)
     assert not_run(results, "deep_gemm", "new") == BLACKWELL_ONLY
     expected = {result.check for result in results if result.role == "expected" and result.operator == "deep_gemm"}
-    assert expected == {"reports/small-m-with-c", "reports/odd-m-row-major-scales", "reports/dead-channel"}
+    assert expected == {
+        "reports/small-m-with-c",
+        "reports/odd-m-row-major-scales",
+        "reports/dead-channel",
+        "reports/strided-operands-with-c",
+    }
     for provider in ("new", "paddle"):
         assert "2-ranks/layer/prefill" not in not_run(results, "deep_ep", provider)
     (tails,) = [result for result in results if result.name == "deep_gemm[new]/add/strided-tails"]

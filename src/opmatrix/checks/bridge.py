@@ -9,6 +9,7 @@ import abc
 import contextlib
 import importlib
 import math
+import platform
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -123,6 +124,10 @@ class Bridge(abc.ABC):
     def storage_bytes(self, tensor: Tensor) -> int:
         """The size of the memory that the tensor is a view of."""
         return int(tensor.untyped_storage().nbytes())
+
+    def card(self) -> str:
+        """What the kernels run on. Times from two of these cannot be compared."""
+        return self.gpus()[0][0] if self.device == "gpu" else f"the CPU of {platform.node()}"
 
     def free_bytes(self) -> int:
         """Of the current GPU, after the framework has given back what it caches."""

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from opmatrix.checks.failures import NotRun
+
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
@@ -78,6 +80,22 @@ class Contract:
 
     def with_rules(self, rules: Iterable[Rule]) -> Contract:
         return replace(self, rules=list(rules))
+
+    def without_declined(self, attempt: Callable[[Any], object]) -> Contract:
+        """With a rule against each class for which `attempt(case)`, which must be cheap, raises NotRun."""
+        contract, rng = self, np.random.default_rng(0)
+        attempt(self.build(self.completed({}) or {}, rng))
+        for name, each in ((name, each) for name, classes in self.classes.items() for each in classes):
+            try:
+                if row := contract.completed({name: each}):
+                    attempt(self.build(row, rng))
+            except NotRun as reason:
+                contract = contract.declining({name: each}, str(reason))
+        return contract
+
+    def declining(self, classes: Row, why: str) -> Contract:
+        rule = Rule(why, lambda *given: given != tuple(classes.values()), "declined", tuple(classes))
+        return self.with_rules([*self.rules, rule])
 
     def completed(self, chosen: Row) -> Row | None:
         """A simple row that has these classes and obeys every rule. None if there is none."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opmatrix.checks import generation
-from opmatrix.checks.contracts import Contract, Row, Rule
+from opmatrix.checks.contracts import Contract, Row
 from opmatrix.checks.model import Check
 from opmatrix.checks.trial import Report, Trial
 
@@ -33,7 +33,7 @@ def cover(
             return case, report
         # One option that the subject lacks must not take the row's other pairs with it.
         if "not_run" in report and (needed := runs.needed(row, seed)):
-            contract = contract.with_rules([*contract.rules, _declining(needed, report["not_run"])])
+            contract = contract.declining(needed, report["not_run"])
             waiting = contract.rows(total.rng, runs.passed)
         if runs.failure:
             return runs.failure
@@ -41,9 +41,8 @@ def cover(
     generation.gather(total, [report for report in reports if "not_run" not in report] or reports[:1])
     declined = [report["not_run"] for report in reports if "not_run" in report]
     total.coverage = _account(contract, runs.passed, declined[0] if declined else "the run was cut short")
-    for gap in total.coverage["gaps"]:
-        if gap["kind"] == "declined":
-            total.leave_out(f"pairs such as {gap['pairs'][0]}", gap["why"])
+    if any(gap["kind"] == "declined" for gap in total.coverage["gaps"]):
+        total.leave_out("some pairs", "`opmatrix coverage` says which and why, from the record that --json writes")
     return None
 
 
@@ -85,27 +84,32 @@ def _ending(report: Report) -> tuple[str | None, str | None]:
     return report["failure"]["kind"] if "failure" in report else None, report.get("not_run")
 
 
-def _declining(classes: Row, why: str) -> Rule:
-    return Rule(why, lambda *given: given != tuple(classes.values()), "declined", tuple(classes))
-
-
 def _account(contract: Contract, passed: Sequence[Row], otherwise: str) -> dict[str, Any]:
-    """As JSON values. Each legal pair that no row held is put down to the first rule that shuts it out."""
+    """As JSON values. Each legal pair that no row held is put down to the first rule that shuts it out.
+
+    A class that no row held stands for all its pairs.
+    """
     illegal = [rule for rule in contract.rules if rule.kind == "illegal"]
     narrowing = [rule for rule in contract.rules if rule.kind != "illegal"]
     stages = [contract.with_rules([*illegal, *narrowing[:count]]) for count in range(len(narrowing) + 1)]
     covered = {pair for row in passed for pair in contract.pairs_of(row)}
+    tried = {each for pair in covered for each in pair}
     gaps: dict[tuple[str, str], list[str]] = defaultdict(list)
     for pair in contract.pairs():
         if pair not in covered and stages[0].completed(dict(pair)):
             shut = (rule for rule, stage in zip(narrowing, stages[1:], strict=True) if not stage.completed(dict(pair)))
-            gaps[next(((rule.kind, rule.why) for rule in shut), ("declined", otherwise))].append(spelled(pair))
+            gaps[next(((rule.kind, rule.why) for rule in shut), ("declined", otherwise))].append(
+                spelled([each for each in pair if each not in tried][:1] or pair)
+            )
     return {
         "function": contract.function,
         "classes": {name: list(classes) for name, classes in contract.classes.items()},
         "covered": len(covered),
         "legal": len(covered) + sum(map(len, gaps.values())),
-        "gaps": [{"kind": kind, "why": why, "pairs": pairs} for (kind, why), pairs in gaps.items()],
-        "rules": [{"kind": rule.kind, "why": rule.why} for rule in contract.rules],
+        "gaps": [
+            {"kind": kind, "why": why, "count": len(each), "what": list(dict.fromkeys(each))}
+            for (kind, why), each in gaps.items()
+        ],
+        "rules": list(dict.fromkeys(rule.why for rule in illegal)),
         "outside": dict(contract.outside),
     }

@@ -73,6 +73,7 @@ def context(target: Target, settings: Settings, described: Mapping[str, dict[str
         "profile": settings.profile,
         "seed": settings.seed,
         **({"strict": True} if settings.strict else {}),
+        **({"benchmark": True} if settings.benchmark else {}),
         "hardware": {**hardware, **({"simulated": target.host} if target.backend == "fake" else {})},
         "versions": versions,
         "subjects": {name: facts["subject"] for name, facts in described.items()},

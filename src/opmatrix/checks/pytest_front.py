@@ -197,6 +197,9 @@ def _plan(options: Any) -> Plan:
     providers = [choose("provider", name, PROVIDERS) for name in options.provider or usual]
     # pytest owns --strict: an option before version 9, and since then a setting.
     strict = getattr(options, "strict", False) or "strict=true" in (options.override_ini or ())
+    if options.check_benchmark and (getattr(options, "numprocesses", 0) or 0) > 1:
+        raise UsageError("--check-benchmark needs the GPUs to itself. Leave -n out.")
+    settings = Settings.under_deadline(options.check_profile, options.check_seed, options.check_timeout, strict)
     return Plan(
         "pytest -m gpu",
         {
@@ -204,7 +207,7 @@ def _plan(options: Any) -> Plan:
             for operator, checks in chosen.items()
             for provider in providers
         },
-        Settings.under_deadline(options.check_profile, options.check_seed, options.check_timeout, strict),
+        replace(settings, benchmark=options.check_benchmark),
         [choose("operator", name, SUITES) for name in options.require],
         check_timeout=options.check_timeout,
         by_provider=True,

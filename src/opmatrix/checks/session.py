@@ -14,7 +14,7 @@ from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Settings, Target, replay_line
 from opmatrix.checks.trial import Report, Trial
 from opmatrix.report.model import Result, Status
-from opmatrix.text import one_line, percent, plain
+from opmatrix.text import duration, one_line, percent, plain
 
 __all__ = ["Session", "failed", "not_run"]
 
@@ -136,7 +136,14 @@ def _passed(trial: Trial) -> Result:
         data["coverage"] = trial.coverage
         words.append(f"{trial.coverage['covered']:,} of {trial.coverage['legal']:,} pairs")
     if trial.times:
-        data["times"] = timing.totals(trial.times)
+        card = trial.bridge.card()
+        data["times"] = {
+            label: {**total, "card": card} for label, total in timing.totals(trial.times, trial.settings.seed).items()
+        }
+        of_a_fake = " on the fake" * (trial.subject.backend == "fake")
+        words += [
+            f"{label} {duration(each['median'], each['spread'])}{of_a_fake}" for label, each in data["times"].items()
+        ]
     if trial.notes:
         data["notes"] = trial.notes
     if trial.left_out:

@@ -40,12 +40,12 @@ def merge(into: Times, other: Times) -> None:
         known.update({label: max(figures, known.get(label, figures)) for label, figures in labels.items()})
 
 
-def totals(times: Times) -> Mapping[str, Any]:
+def totals(times: Times, seed: int) -> Mapping[str, Any]:
     """For each label, the sums over its cases, and a digest that tells whether two runs timed the same calls."""
     found = {}
     for label in dict.fromkeys(label for labels in times.values() for label in labels):
         cases = sorted(case for case, labels in times.items() if label in labels)
         median, spread = np.sum([times[case][label] for case in cases], axis=0).tolist()
-        digest = hashlib.sha256("\n".join(cases).encode()).hexdigest()[:12]
+        digest = hashlib.sha256(f"{seed} {cases}".encode()).hexdigest()[:12]
         found[label] = {"median": median, "spread": spread, "cases": len(cases), "digest": digest}
     return found

@@ -16,7 +16,8 @@ from opmatrix.report import terminal
 from opmatrix.report.changes import CHANGES, compare
 from opmatrix.report.files import read_json
 from opmatrix.report.model import Record
-from opmatrix.text import one_line
+from opmatrix.report.speeds import THRESHOLD
+from opmatrix.text import counted, one_line
 
 _MOST_LISTED = 20
 _LONG_HASH = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
@@ -31,6 +32,10 @@ _CAUTIONS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", type=Path, metavar="OLD.json", help="the record of what you run today")
     parser.add_argument("new", type=Path, metavar="NEW.json", help="the record of the candidate")
+    times = parser.add_mutually_exclusive_group()
+    purpose = "fail where a kernel is slower by more than this, and more than the noise (default: %(default)g)"
+    times.add_argument("--slower-by", type=_percentage, default=100 * THRESHOLD, metavar="PERCENT", help=purpose)
+    times.add_argument("--no-times", action="store_true", help="compare everything but the times of --benchmark")
 
 
 def run(arguments: argparse.Namespace) -> Record:
@@ -43,13 +48,19 @@ def run(arguments: argparse.Namespace) -> Record:
             f"{arguments.old} was written by `{one_line(old.command)}` and {arguments.new} by "
             f"`{one_line(new.command)}`. Give two records of the same command."
         )
-    record = compare(old, new)
+    record = compare(old, new, None if arguments.no_times else arguments.slower_by / 100)
     record = replace(record, context={"old": str(arguments.old), "new": str(arguments.new), **record.context})
     out = terminal.console()
     _print_context(out, record.context["differences"])
     _print_changes(out, record)
     terminal.print_verdict(out, record, _facts(record))
     return record
+
+
+def _percentage(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?%?", text.strip()):
+        raise argparse.ArgumentTypeError(f"give a percentage such as 10, not {text!r}")
+    return float(text.strip().removesuffix("%"))
 
 
 def _print_context(out: Console, differences: dict[str, str]) -> None:
@@ -77,6 +88,8 @@ def _print_section(out: Console, title: str, lines: list[str], style: str) -> No
 def _facts(record: Record) -> str:
     counts = Counter(result.data["change"] for result in record.results)
     tally = ", ".join(f"{change}: {counts[change]}" for change in CHANGES if counts[change]) or "no results"
+    if times := record.context.get("times"):
+        tally += f"; {counted(times['compared'], 'time')} compared, with a threshold of {100 * times['slower_by']:g}%"
     if record.nothing_ran:
         return tally
     return f"{'nothing newly fails or is left out' if record.ok else 'the new run is worse'} ({tally})"

@@ -48,6 +48,7 @@ def parser() -> argparse.ArgumentParser:
     purpose = "fail if none of its checks ran, or none in a cell that should serve it (repeatable)"
     add("--require", action="append", default=[], metavar="OPERATOR", help=purpose)
     add("--strict", action="store_true", help="fail on a known upstream defect too")
+    add("--benchmark", action="store_true", help="time each kernel's call too, for `opmatrix compare`")
     # Before --require and --strict, these were short for --rehearse and --seed.
     add("--r", "--re", dest="rehearse", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     add("--s", dest="seed", type=count, default=argparse.SUPPRESS, help=argparse.SUPPRESS)

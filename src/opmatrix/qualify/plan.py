@@ -50,6 +50,8 @@ class Plan:
                 raise UsageError(f"{entry.argument} is in none of the chosen cells. Change --cell, or leave it out.")
         if options.index and options.cuda:
             raise UsageError("--cuda chooses among Paddle's indexes, and --index replaces them. Give one of the two.")
+        if options.benchmark and options.workers > 1:
+            raise UsageError("--benchmark needs the GPUs to itself. Leave --workers out.")
         if host and "://" in (options.index or ""):
             raise UsageError("A rehearsal downloads nothing. Give --index a folder of fake wheels, or leave it out.")
         return plan
@@ -84,7 +86,7 @@ class Plan:
     @property
     def pytest_options(self) -> list[str]:
         options = ["--check-profile", self.options.profile, "--check-seed", str(self.options.seed)]
-        options += ["--strict"] * self.options.strict
+        options += ["--strict"] * self.options.strict + ["--check-benchmark"] * self.options.benchmark
         # One check of each operator shows that the session works; `nox -s rehearse` runs them all.
         if self.host:
             return [*options, "--rehearse", self.host, "--installed-fakes", "--first", "1"]

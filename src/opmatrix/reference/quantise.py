@@ -102,16 +102,18 @@ def with_row_scales(operand: tuple[Array, Array], name: str = "The operand") -> 
             "For a Paddle tensor, pass tensor.numpy().view(ml_dtypes.float8_e4m3fn)."
         )
     *groups, rows, columns = codes.shape
-    is_float = isinstance(scales, np.ndarray) and scales.dtype == np.float32
-    blocks = count_blocks(columns, width_of(Quantised(codes, scales)) if is_float else BLOCK)
+    blocks = count_blocks(columns)
     per_token, per_block = (*groups, rows, blocks), (*groups, count_blocks(rows), blocks)
     packed = (*groups, rows, count_blocks(blocks, 4))
     if isinstance(scales, np.ndarray):
         if scales.dtype == np.int32 and scales.shape == packed:
             return Quantised(codes, unpack_ue8m0(scales)[..., :blocks])
-        if scales.dtype == np.float32 and scales.shape == per_token:
+        fits = scales.dtype == np.float32 and scales.shape[-1:] == (
+            count_blocks(columns, width_of(Quantised(codes, scales))),
+        )
+        if fits and scales.shape[:-1] == per_token[:-1]:
             return Quantised(codes, scales)
-        if scales.dtype == np.float32 and scales.shape == per_block:
+        if fits and scales.shape[:-1] == per_block[:-1]:
             return Quantised(codes, scales.repeat(BLOCK, axis=-2)[..., :rows, :])
     raise UsageError(
         f"{name} has codes of shape {codes.shape} and scales of {_describe(scales)}. "

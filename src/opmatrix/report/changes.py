@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from opmatrix.report import speeds
 from opmatrix.report.migration import labelled
 from opmatrix.report.model import Record, Result, Status
 from opmatrix.text import flatten, percent
@@ -12,9 +13,13 @@ from opmatrix.text import flatten, percent
 CHANGES: dict[str, Status] = {
     "new failure": "failed",
     "no longer run": "failed",
+    "slower": "failed",
+    "no longer timed": "failed",
     "margin grew": "passed",
     "arithmetic changed": "passed",
     "ran differently": "passed",
+    "other calls timed": "passed",
+    "faster": "passed",
     "still failing": "passed",
     "fixed": "passed",
     "newly run": "passed",
@@ -27,9 +32,13 @@ GROWTH_FACTOR = 1.1
 GROWTH_FLOOR = 0.01
 
 
-def compare(old: Record, new: Record) -> Record:
-    """One result for each name in either record, with its kind of change in `data["change"]`."""
+def compare(old: Record, new: Record, slower_by: float | None = speeds.THRESHOLD) -> Record:
+    """One result for each name in either record, with its kind of change in `data["change"]`.
+
+    `slower_by` is the share by which a kernel may be slower. With None, times are not looked at.
+    """
     old, new = labelled(old), labelled(new)
+    timed = 0 if slower_by is None else speeds.require_comparable(old, new)
     before, after = ({result.name: result for result in record.results} for record in (old, new))
     results, is_whole = [], not new.nothing_ran and not new.context.get("incomplete")
     for name in {**before, **after}:
@@ -37,13 +46,16 @@ def compare(old: Record, new: Record) -> Record:
         if was and not now and was.role == "use" and is_whole:
             change, how = "no longer used", ""
         else:
-            change, how = _change(was, now or _stand_in(before[name], new))
+            change, how = _change(was, now or _stand_in(before[name], new), slower_by)
         sides = [side for side in (now, was) if side]
         backend = "fake" if any(side.backend == "fake" for side in sides) else sides[0].backend
         data = {"change": change, "how": how, "old": was and was.status, "new": now and now.status}
         detail = now.detail if now and change == "new failure" else ""
         results.append(Result(name, CHANGES[change], backend, f"{change}: {how}" if how else change, detail, data))
-    return Record("compare", results, {"compared": old.command, "differences": _differences(old.context, new.context)})
+    context = {"compared": old.command, "differences": _differences(old.context, new.context)}
+    return Record(
+        "compare", results, context | ({"times": {"compared": timed, "slower_by": slower_by}} if timed else {})
+    )
 
 
 def _stand_in(was: Result, new: Record) -> Result:
@@ -55,7 +67,7 @@ def _stand_in(was: Result, new: Record) -> Result:
     return Result(was.name, "not run", "real", next(causes, "it is not in the new record"))
 
 
-def _change(was: Result | None, now: Result) -> tuple[str, str]:
+def _change(was: Result | None, now: Result, slower_by: float | None) -> tuple[str, str]:
     if was is None or was.status == "not run":
         return {"failed": "new failure", "not run": "run in neither"}.get(now.outcome, "newly run"), now.summary
     if now.status == "not run":
@@ -66,13 +78,16 @@ def _change(was: Result | None, now: Result) -> tuple[str, str]:
         return "new failure" if is_new else "still failing", now.summary
     if was.status == "failed":
         return "fixed", ""
-    return _between_passes(was, now)
+    return _between_passes(was, now, slower_by)
 
 
-def _between_passes(was: Result, now: Result) -> tuple[str, str]:
+def _between_passes(was: Result, now: Result, slower_by: float | None) -> tuple[str, str]:
     left_out = _mapping(now, "not_run").items()
     if parts := [f"{part} ({reason})" for part, reason in left_out if part not in _mapping(was, "not_run")]:
         return "no longer run", ", ".join(parts)
+    pairs: list[Any] = [_mapping(side, "coverage") for side in (was, now)]
+    if all(isinstance(side.get("covered"), int) for side in pairs) and _lacks(pairs[1]) > _lacks(pairs[0]):
+        return "no longer run", f"some pairs ({pairs[0]['covered']:,} -> {pairs[1]['covered']:,} covered)"
     before, after = _margins(was), _margins(now)
     grown = [
         f"{name} {before[name]:.3f} -> {margin:.3f}"
@@ -85,7 +100,16 @@ def _between_passes(was: Result, now: Result) -> tuple[str, str]:
     is_moved = all(isinstance(share, int | float) and 0 <= share <= 1 for share in shares) and shares[0] != shares[1]
     moved = [f"equal to the hardware model {' -> '.join(map(percent, shares))}"] if is_moved else []
     changes = {"margin grew": grown, "arithmetic changed": moved, "ran differently": noted}
-    return next((change for change, how in changes.items() if how), "unchanged"), ", ".join(grown + moved + noted)
+    for change, how in () if slower_by is None else speeds.changes(was, now, slower_by):
+        changes.setdefault(change, []).append(how)
+    found = [change for change in CHANGES if changes.get(change)]
+    return next(iter(found), "unchanged"), ", ".join(how for change in found for how in changes[change])
+
+
+def _lacks(coverage: dict[str, Any]) -> int:
+    """The kinds of call that the subject declined."""
+    gaps = coverage.get("gaps")
+    return sum(isinstance(gap, dict) and gap.get("kind") == "declined" for gap in gaps) if isinstance(gaps, list) else 0
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:

@@ -9,7 +9,7 @@ import pytest
 from mutants.honest_gemm import Kernel, dequantised_first
 from opmatrix.checks.gemm import SUITE
 from opmatrix.checks.gemm.cases import Case
-from opmatrix.checks.gemm.inputs import draw
+from opmatrix.checks.gemm.problems import draw
 from opmatrix.checks.session import Session
 from opmatrix.checks.subject import implementation, open_subject
 from opmatrix.checks.suites import select
@@ -183,9 +183,10 @@ def test_padding_holds_any_codes_but_valid_scales():
         ('{"m":1.5}', "whole numbers"),
         ('{"values":"cauchy"}', "must be one of"),
         ('{"m":100000,"n":100000}', "at most"),
-        ('{"m":1,"k":32768}', "exact needs"),
+        ('{"call":"masked","m":132,"groups":[129]}', "last tile"),
+        ('{"settings":[["num_sms",-1]]}', "settings must be"),
         ('{"call":"masked","m":128,"groups":[129]}', "more than m rows"),
-        ('{"call":"contiguous"}', "1 to 128 groups"),
+        ('{"call":"contiguous"}', "1 to 1024 groups"),
         ('{"m":1,"add":"c"}', "float32 output"),
     ],
 )

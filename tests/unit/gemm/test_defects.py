@@ -16,6 +16,7 @@ from opmatrix.checks.suites import find
 from opmatrix.checks.target import Settings, Target
 
 SMALL_M, ARANGE, STORAGE, RACE = "small-m-with-c", "float32-block-scales", "odd-m-row-major-scales", "dead-channel"
+STRIDES = "strided-operands-with-c"
 WITH_A_DEFECT = {check.id.removeprefix("reports/"): check for check in SUITE.checks if check.defect}
 # The race needs many tiles, and they are as many with fewer SMs.
 SMALL_RACE = replace(WITH_A_DEFECT[RACE], case=replace(WITH_A_DEFECT[RACE].case, m=128, n=128))
@@ -36,13 +37,13 @@ def run(subject, check, **settings):
 @pytest.mark.parametrize(
     ("release", "host", "defects"),
     [
-        ("early", "sm90", {STORAGE, RACE}),
+        ("early", "sm90", {STORAGE, RACE, STRIDES}),
         ("early", "sm100", {ARANGE, STORAGE}),
         ("old", "sm100", {STORAGE}),
-        ("new", "sm90", {SMALL_M, STORAGE, RACE}),
-        ("standalone", "sm90", {SMALL_M, STORAGE, RACE}),
-        ("late", "sm90", {SMALL_M, RACE}),
-        ("flashmask", "sm90", {SMALL_M}),
+        ("new", "sm90", {SMALL_M, STORAGE, RACE, STRIDES}),
+        ("standalone", "sm90", {SMALL_M, STORAGE, RACE, STRIDES}),
+        ("late", "sm90", {SMALL_M, RACE, STRIDES}),
+        ("flashmask", "sm90", {SMALL_M, STRIDES}),
         ("flashmask", "sm100", set()),
         ("paddle", "sm90", set()),
     ],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from opmatrix.checks.gemm.values import KINDS
 from opmatrix.reference.gemm import refuse_if_too_large
@@ -149,6 +150,24 @@ class Case:
     @property
     def layouts(self) -> tuple[str, ...]:
         return self.a_layout, self.b_layout, self.c_layout, self.d_layout
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those that are no tensors, and only where the case needs them, since an implementation may lack the rest."""
+        keywords: dict[str, Any] = {}
+        (a_width, b_width), height = self.widths, 1 if self.b_scales_per_row else BLOCK
+        is_implied = self.call == "k-grouped" or height > 1 or (self.scales_of_b == "packed" and not self.accumulates)
+        if self.recipe == "split" or a_width != b_width:
+            keywords.update(recipe_a=(1, a_width), recipe_b=(height, b_width))
+        elif self.recipe or a_width != BLOCK or not is_implied:
+            keywords.update(recipe=(1, height, a_width))
+        if self.compiled_dims is not None:
+            keywords.update(compiled_dims=self.compiled_dims)
+        if self.no_cast:
+            keywords.update(disable_ue8m0_cast=True)
+        if self.order == "ends":
+            keywords.update(use_psum_layout=True, **({"expected_m_for_psum_layout": self.hint} if self.hint else {}))
+        return keywords
 
     def on(self, *, blackwell: bool) -> Case:
         """With the layout of its scales settled."""

@@ -99,21 +99,18 @@ _PRODUCTS = {
     "bounded/k-grouped": replace(K_GROUPED, groups=(256, 128, 128, 256), values="dead-channel", repeats=5),
     "bounded/contiguous": replace(CONTIGUOUS, values="normal"),
     "bounded/masked": replace(MASKED, values="normal"),
-    **{
-        f"long/{call}-{side}": _sampled(
-            call, m=128 * (call == "masked"), groups=(0, 3), **{"n": 16, "k": 16, side: size}
-        )
-        for call in ("contiguous", "masked")
-        for side, size in (("n", LONG), ("k", LONG_K))
-    },
+    "long/contiguous-n": _sampled("contiguous", n=LONG, k=16, groups=(0, 3)),
+    "long/contiguous-k": _sampled("contiguous", n=16, k=LONG_K, groups=(0, 3)),
+    "long/masked-n": _sampled("masked", m=128, n=LONG, k=16, groups=(0, 3)),
+    "long/masked-k": _sampled("masked", m=128, n=16, k=LONG_K, groups=(0, 3)),
     "long/k-grouped-m": replace(K_GROUPED, m=LONG_K, n=16, groups=(0, 128), sampled=True),
     "long/k-grouped-n": replace(K_GROUPED, m=48, n=LONG_K, groups=(0, 128), sampled=True),
     # A fault that strikes one call in a hundred escapes 700 calls once in a thousand runs.
     "again/decode": Case(m=16, n=64, k=256, again="moved", repeats=700),
-    "again/dense": Case(m=132, n=16, k=256, again="refilled", repeats=200),
-    "again/accumulate": replace(WEIGHT_GRADIENT, m=36, n=16, k=256, again="refilled", repeats=200),
-    "again/contiguous": Case("contiguous", n=16, k=144, groups=(3, 0, 17), again="refilled", repeats=200),
-    "again/masked": Case("masked", m=128, n=16, k=144, groups=(3, 0, 17), again="refilled", repeats=200),
+    "again/dense": Case(m=68, n=64, k=256, again="refilled", repeats=200),
+    "again/accumulate": replace(WEIGHT_GRADIENT, m=36, n=64, k=256, again="refilled", repeats=200),
+    "again/contiguous": Case("contiguous", n=64, k=256, groups=(3, 0, 17), again="refilled", repeats=200),
+    "again/masked": Case("masked", m=128, n=64, k=256, groups=(3, 0, 17), again="refilled", repeats=200),
     "again/k-grouped": replace(K_GROUPED, m=48, n=16, groups=(128, 0, 128), again="moved", repeats=200),
 }
 

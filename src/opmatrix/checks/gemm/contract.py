@@ -30,7 +30,7 @@ def _sizes(*classes: int | range) -> _Sizes:
 
 _ROWS = _sizes(128, 1, range(2, 17), range(17, 33), range(33, 65), 127, range(129, 256), range(257, 321), LONG)
 _N = _sizes(128, 8, range(16, 49, 16), 64, 120, range(136, 185, 8), range(192, 385, 64), 2176)
-_K = _sizes(128, 16, range(32, 113, 16), range(144, 241, 16), range(256, 513, 128), range(528, 641, 16), 4224)
+_K = _sizes(128, 16, range(32, 113, 16), range(144, 241, 16), range(256, 513, 128), range(528, 625, 16), 4224)
 _SIDES = _sizes(128, range(16, 33, 16), range(48, 113, 16), range(144, 241, 16), range(256, 385, 128))
 _GROUPED = {"rows": _ROWS, "n": _N, "k": _K, "groups": _sizes(range(3, 6), 1, 2, 257)}
 _SIZES: dict[str, dict[str, _Sizes]] = {
@@ -95,11 +95,11 @@ def contract(call: str, subject: Subject) -> Contract:
     classes |= {knob: ("default", *values) for knob, values in _KNOBS.items()}
     rules = [rule for rule in _rules(call, library) if set(rule.parameters) <= set(classes)]
     costly = {
-        size: [name for name in each if min(each[name]) > 100 and name != classes[size][0]]
+        size: [name for name, members in each.items() if members[0] > (100 if size == "groups" else 2000)]
         for size, each in _SIZES[call].items()
-    }
-    costly["again"] = ["refilled", "moved"]
-    return Contract(name, classes, partial(_case, call, library), rules, outside=_OUTSIDE, costly=costly)
+    } | {"again": ["refilled", "moved"]}
+    whole = Contract(name, classes, partial(_case, call, library), rules, outside=_OUTSIDE, costly=costly)
+    return whole.without_declined(lambda case: library.fitted(case, library.names(case.task, case.form)[0]))
 
 
 def _classes(call: str, library: Library) -> dict[str, Sequence[Class]]:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from opmatrix.checks.bridge import Bridge, Tensor
-from opmatrix.checks.gemm.cases import Case
 from opmatrix.checks.gemm.library import OLD_NAMES, Library
 from opmatrix.checks.gemm.problems import Problem
-from opmatrix.reference.quantise import BLOCK, Array, Quantised, pack_ue8m0
+from opmatrix.reference.quantise import Array, Quantised, pack_ue8m0
 
 Pair = tuple[Tensor, Tensor]
 
@@ -60,7 +59,7 @@ def prepare(problem: Problem, library: Library, name: str) -> Call:
         b_scales = "transposed" if case.scales_of_b.startswith("transposed") else case.scales_of_b
         a = _operand("a", problem.a, library, case.a_layout or usual, a_scales, turned=case.form[0] == "t")
         b = _operand("b", problem.b, library, case.b_layout or usual, b_scales, turned=case.form[1] == "n")
-    call = Call(a, b, output(problem, library), keywords=_keywords(case) if not old else {})
+    call = Call(a, b, output(problem, library), keywords={} if old else case.keywords)
 
     if case.call == "k-grouped":
         call.more.append(problem.layout.tolist())
@@ -81,24 +80,6 @@ def output(problem: Problem, library: Library) -> Tensor:
     case = problem.case
     start = problem.addend if problem.addend is not None and case.add == "in-place" else np.array(np.nan, problem.dtype)
     return _matrix("d", np.broadcast_to(start, problem.shape), library, case.d_layout or "wider" * case.strided)
-
-
-def _keywords(case: Case) -> dict[str, Any]:
-    """Only what the case needs, since an implementation may lack the rest."""
-    keywords: dict[str, Any] = {}
-    (a_width, b_width), height = case.widths, 1 if case.b_scales_per_row else BLOCK
-    is_implied = case.call == "k-grouped" or height > 1 or (case.scales_of_b == "packed" and not case.accumulates)
-    if case.recipe == "split" or a_width != b_width:
-        keywords.update(recipe_a=(1, a_width), recipe_b=(height, b_width))
-    elif case.recipe or a_width != BLOCK or not is_implied:
-        keywords.update(recipe=(1, height, a_width))
-    if case.compiled_dims is not None:
-        keywords.update(compiled_dims=case.compiled_dims)
-    if case.no_cast:
-        keywords.update(disable_ue8m0_cast=True)
-    if case.order == "ends":
-        keywords.update(use_psum_layout=True, **({"expected_m_for_psum_layout": case.hint} if case.hint else {}))
-    return keywords
 
 
 def _ends(problem: Problem) -> Array:

@@ -91,8 +91,18 @@ class Library:
         """Hopper's kernel for weight gradients takes the rows of a and b to be K apart, and checks nothing."""
         return case.accumulates and self.subject.capability is not None and not self.blackwell
 
+    def fitted(self, case: Case, name: str) -> Case:
+        """Settled. NotRun if the function `name` cannot be given this case."""
+        case = self.settled(case, name)
+        if obstacle := self.obstacle(case, name):
+            raise NotRun(obstacle)
+        if self.subject.backend == "impl" and name not in OLD_NAMES.values():
+            require_keywords(
+                self.subject.function(name), name, {**case.keywords, **({"c": None} if case.accumulates else {})}
+            )
+        return case
+
     def obstacle(self, case: Case, name: str) -> str:
-        """Why the function `name` cannot be given this case, or nothing."""
         if not self.blackwell:
             if "packed" in (case.scales, case.b_scales):
                 return "packed UE8M0 scales are for Blackwell"
@@ -165,7 +175,7 @@ def require_keywords(function: Function, name: str, keywords: dict[str, Any]) ->
     else:
         return
     if lacking:
-        raise NotRun(f"{name} does not take {' and '.join(lacking)}")
+        raise NotRun(f"{name} does not take {' and '.join(sorted(lacking))}")
 
 
 def _old_obstacle(case: Case) -> str:

@@ -14,7 +14,7 @@ from opmatrix.checks import compare
 from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.gemm.cases import Case
 from opmatrix.checks.gemm.inputs import Call, output, prepare
-from opmatrix.checks.gemm.library import OLD_NAMES, Library, require_keywords
+from opmatrix.checks.gemm.library import OLD_NAMES, Library
 from opmatrix.checks.gemm.problems import Problem, draw
 from opmatrix.checks.gemm.values import KINDS
 from opmatrix.checks.trial import Trial
@@ -69,9 +69,7 @@ def check_mantissa_shows(trial: Trial, case: Case) -> None:
 
 def _check_function(trial: Trial, case: Case, name: str) -> None:
     library = Library(trial.subject)
-    case = library.settled(case, name)
-    if obstacle := library.obstacle(case, name):
-        raise NotRun(obstacle)
+    case = library.fitted(case, name)
     if name in OLD_NAMES.values():
         trial.note(called=name)
     if case.strided and library.ignores_row_strides(case):
@@ -116,8 +114,6 @@ class _Turn:
         self._trial, self.problem, self._name, self._library = trial, problem, name, Library(trial.subject)
         self.call = prepare(problem, self._library, name)
         self._first: Array | None = None
-        if trial.subject.backend == "impl":
-            require_keywords(trial.subject.function(name), name, self.call.keywords)
 
     def run(self, into: Call | None = None) -> Array:
         """With `into`, the data goes into that call's tensors, where a cache that trusts an address goes wrong."""

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from opmatrix.checks.contracts import Rule
+from opmatrix.checks.failures import NotRun
 from opmatrix.checks.gemm.cases import Case
 from opmatrix.checks.gemm.contract import contract
 from opmatrix.checks.gemm.defects import ONE_WAVE
@@ -58,11 +59,14 @@ def cases(task: str, subject: Subject) -> SearchStrategy[Case]:
 
 def any_case(task: str, subject: Subject) -> SearchStrategy[Case]:
     """Any sizes with the usual options, or any classes of the contract together."""
-    whole = contract("dense" if task == "accumulate" else task, subject)
+    try:
+        whole = contract("dense" if task == "accumulate" else task, subject)
+    except NotRun:
+        return cases(task, subject)
     if task in ("dense", "accumulate"):
         own = Rule("it is the other task's", lambda add: (add in ("c", "in-place")) == (task == "accumulate"))
         whole = whole.with_rules([*whole.rules, own])
-    return cases(task, subject) | whole.strategy()
+    return cases(task, subject) | whole.strategy() if whole.completed({}) else cases(task, subject)
 
 
 def _clear_of_known_defects(case: Case, *, blackwell: bool) -> Case:
