@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opmatrix.checks.failures import CheckFailed
+from opmatrix.text import counted
 
 Array = NDArray[Any]
 
@@ -121,7 +122,7 @@ def _breach(watched: _Watched) -> CheckFailed | None:
         changed = watched.read(start, start + len(before)).view(bits) != before.view(bits)
         if len(places := np.flatnonzero(changed if unused is None else changed & unused) + start - watched.band):
             return CheckFailed(
-                f"a stray write changed {len(places):,} elements of the memory around {watched.name}",
+                f"a stray write changed {counted(len(places), 'element')} of the memory around {watched.name}",
                 f"They lie from {places[0]:,} to {places[-1]:,} elements after the start of the tensor's memory.",
             )
     return None

@@ -137,6 +137,12 @@ def test_new_flags_leave_the_old_abbreviations_and_reach_pytest(tools):
     assert "--strict" not in Plan.made_from(options.parser().parse_args([])).pytest_options
 
 
+def test_benchmark_reaches_pytest_and_wants_the_gpus_to_itself(tools):
+    assert "--check-benchmark" in Plan.made_from(options.parser().parse_args(["--benchmark"])).pytest_options
+    with pytest.raises(UsageError, match="Leave --workers out"):
+        Plan.made_from(options.parser().parse_args(["--benchmark", "--workers", "2"]))
+
+
 def test_no_dependency_list_holds_a_real_name():
     pyproject = read_toml(CHECKOUT / "pyproject.toml")
     project = pyproject["project"]

@@ -167,3 +167,52 @@ def test_a_change_in_the_share_of_modelled_bits_shows_and_fails_nothing(old, new
     (result,) = compare(*records).results
 
     assert (result.status, result.summary) == ("passed", change)
+
+
+def timed(median, spread=0.01, card="NVIDIA H100", digest="same", **more):
+    return result(times={"fp8_gemm_nt": {"median": median, "spread": spread, "card": card, "digest": digest}}, **more)
+
+
+@pytest.mark.parametrize(
+    ("new", "change", "status"),
+    [
+        (timed(1.11), "Slower:\n  deep_gemm/a: fp8_gemm_nt 1 s (spread 0.01) -> 1.11 s (spread 0.01), 1.11 times", 1),
+        (timed(1.09), "unchanged: 1; 1 time compared, with a threshold of 10%", 0),
+        (timed(1.5, spread=0.25), "unchanged: 1", 0),
+        (timed(1.5, spread=0.23), "slower: 1", 1),
+        (timed(0.5), "faster: 1", 0),
+        (timed(2, margin=0.9), "slower: 1", 1),
+        (result(), "was --benchmark given?", 1),
+    ],
+)
+def test_a_kernel_is_slower_beyond_both_the_threshold_and_the_noise(run, new, change, status):
+    ran = run(record(timed(1, margin=0.1)), record(new))
+    assert (ran.status, change in ran.text) == (status, True), ran.text
+
+
+@pytest.mark.parametrize(
+    ("new", "cause"),
+    [
+        (timed(2, card="NVIDIA H20"), "taken on NVIDIA H100, and the new on NVIDIA H20"),
+        (timed(2, backend="fake"), "A fake's time"),
+        (timed(2, digest="other"), "the same --seed"),
+        (timed(0), "damaged"),
+        (timed("nan"), "damaged"),
+        (result(times=[1]), "damaged"),
+    ],
+)
+def test_times_that_would_mislead_are_refused(run, tmp_path, new, cause):
+    ran = run(record(timed(1)), record(new))
+
+    assert (ran.status, cause in ran.text, "--no-times" in ran.text) == (2, True, True), ran.text
+    assert main(["compare", str(tmp_path / "old.json"), str(tmp_path / "new.json"), "--no-times"]) == 0
+
+
+def test_the_threshold_can_be_stated_and_other_calls_are_not_compared(run, tmp_path):
+    ran = run(record(timed(1), timed(1, name="b")), record(timed(1.3), timed(9, name="b", digest="other")))
+    assert ran.status == 1 and "other calls timed: 1" in ran.text
+
+    files = [str(tmp_path / "old.json"), str(tmp_path / "new.json")]
+    assert [main(["compare", *files, "--slower-by", percent]) for percent in ("25", "35%")] == [1, 0]
+    with pytest.raises(SystemExit):
+        main(["compare", *files, "--slower-by", "nan"])
