@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import importlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -104,21 +105,27 @@ class Bridge(abc.ABC):
                 array = array.view(getattr(importlib.import_module("ml_dtypes"), disguised))
         return array
 
-    def gradients(self, output: Tensor, inputs: Sequence[Tensor], cotangent: Array) -> list[Tensor | None]:
+    def gradients(
+        self, output: Tensor, inputs: Sequence[Tensor], cotangent: Array | Tensor, *, keep: bool = False
+    ) -> list[Tensor | None]:
         """Run backward once; an input that the output does not depend on gets None. NotRun without a gradient.
 
-        Backward must leave the cotangent alone: in a model, a residual branch may hold the same tensor.
+        Backward must leave the cotangent alone: in a model, a residual branch may hold the same tensor. That is
+        checked for an array. A tensor reaches backward as it is, strides and all, and its caller checks it.
+        With `keep`, backward can run again.
         """
         if not self.has_gradient(output):
             raise NotRun("the output has no gradient")
-        # Paddle hands backward a copy, which only a hook gets to see.
-        handed: list[Tensor] = []
-        hook = output.register_hook(handed.append)
-        gradients = list(self._grad([output], list(inputs), [self.tensor(cotangent)], allow_unused=True))
-        hook.remove()
-        for tensor in handed:
-            compare.exact("the output's gradient after backward", self.array(tensor), cotangent)
+        handed = cotangent if self.is_tensor(cotangent) else self.tensor(cotangent, name="the output's gradient")
+        gradients = list(self._grad(output, list(inputs), handed, allow_unused=True, retain_graph=keep))
+        if handed is not cotangent:
+            compare.exact("the output's gradient after backward", self.array(handed), cotangent)
         return gradients
+
+    def soil(self, *sizes: int) -> None:
+        """Free blocks of NaN with these sizes in bytes, so that what a kernel allocates next is likely NaN."""
+        held = [self._from_numpy(np.full(size, 0xFF, np.uint8)) for size in sizes]
+        held.clear()
 
     def storage_bytes(self, tensor: Tensor) -> int:
         """The size of the memory that the tensor is a view of."""
@@ -158,8 +165,8 @@ class Bridge(abc.ABC):
     @abc.abstractmethod
     def _with_gradient(self, tensor: Tensor) -> Tensor: ...
 
-    def _grad(self, *arguments: Any, **options: Any) -> Any:
-        return self.module.autograd.grad(*arguments, **options)
+    def _grad(self, output: Tensor, inputs: list[Tensor], cotangent: Tensor, **options: Any) -> Any:
+        return self.module.autograd.grad([output], inputs, [cotangent], **options)
 
     def _carried(self, array: Array) -> Tensor:
         return self._from_numpy(array.view(_CARRIERS.get(array.dtype.name, array.dtype)))
@@ -206,8 +213,20 @@ class PaddleBridge(Bridge):
         tensor.stop_gradient = False
         return tensor
 
-    def _grad(self, *arguments: Any, **options: Any) -> Any:
-        return self.module.grad(*arguments, **options)
+    def _grad(self, output: Tensor, inputs: list[Tensor], cotangent: Tensor, **options: Any) -> Any:
+        return self.module.grad([self._handing_over.apply(output, lambda: cotangent)], inputs, **options)
+
+    @functools.cached_property
+    def _handing_over(self) -> Any:
+        """`paddle.grad` would hand backward a contiguous copy. What a layer returns is passed on as it is."""
+        paddle = self.module
+
+        def forward(context: Any, output: Tensor, cotangent: Callable[[], Tensor]) -> Tensor:
+            context.cotangent = cotangent
+            return paddle.zeros([1])
+
+        passes = {"forward": staticmethod(forward), "backward": staticmethod(lambda context, _: context.cotangent())}
+        return type("HandOver", (paddle.autograd.PyLayer,), passes)
 
     def _offset(self, tensor: Tensor, elements: int) -> int:
         return int(tensor.offset + elements * tensor.element_size())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -40,7 +41,7 @@ class Rule:
         object.__setattr__(self, "parameters", self.parameters or tuple(inspect.signature(self.allows).parameters))
 
     def holds(self, row: Row) -> bool:
-        return bool(self.allows(*(row[name] for name in self.parameters)))
+        return bool(self.allows(*map(row.__getitem__, self.parameters)))
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Contract:
 
     `build(row, rng)` makes a case of a row, and may draw the values within each class.
     `compiled` names the parameters that choose a kernel: rows share as few sets of those as will do.
+    `rare` names classes that are slow, as (parameter, class): they come last, in no more rows than their pairs need.
     `outside` says what else upstream accepts, and why no case tries it.
     """
 
@@ -58,6 +60,7 @@ class Contract:
     rules: Sequence[Rule] = ()
     compiled: Sequence[str] = ()
     outside: Mapping[str, str] = field(default_factory=dict)
+    rare: Sequence[tuple[str, Class]] = ()
 
     def __post_init__(self) -> None:
         named = {*self.compiled, *(name for rule in self.rules for name in rule.parameters)}
@@ -70,6 +73,11 @@ class Contract:
 
     def with_rules(self, rules: Iterable[Rule]) -> Contract:
         return replace(self, rules=list(rules))
+
+    @property
+    def without_rare(self) -> Contract:
+        rules = [Rule("rare", functools.partial(operator.ne, each), "cost", (name,)) for name, each in self.rare]
+        return replace(self, rules=[*rules, *self.rules], rare=())
 
     def completed(self, chosen: Row) -> Row | None:
         """A simple row that has these classes and obeys every rule. None if there is none."""
@@ -97,19 +105,33 @@ class Contract:
         # Each row is filled in this order, which gives the fewest rows.
         names = sorted(self.classes, key=lambda name: (name not in self.compiled, -len(self.classes[name])))
         shuffled = {name: [self.classes[name][i] for i in rng.permutation(len(self.classes[name]))] for name in names}
-        rows = list(done)
+        rows, usual = list(done), self.without_rare
         if len(self.compiled) > 1:
-            kernels = list(self._more({name: shuffled[name] for name in names if name in self.compiled}, []))
+            kernels = list(usual._more({name: shuffled[name] for name in names if name in self.compiled}, []))
             starts = {tuple(kernel.values())[:size] for kernel in kernels for size in range(len(kernel) + 1)}
-            rows += self._more(shuffled, rows, lambda row: tuple(row.values())[: len(self.compiled)] in starts)
-        rows += self._more(shuffled, rows)
+            rows += usual._more(shuffled, rows, lambda row: tuple(row.values())[: len(self.compiled)] in starts)
+        else:
+            rows += usual._more(shuffled, rows)
         # The library is greedy, and stops at the first row that adds nothing.
         covered = {pair for row in rows for pair in self.pairs_of(row)}
-        for pair in self.pairs():
-            if pair not in covered and self.completed(dict(pair)):
-                rows.append(next(self._more(shuffled, rows, including=dict(pair))))
-                covered.update(self.pairs_of(rows[-1]))
+        left = [pair for pair in self.pairs() if pair not in covered and self.completed(dict(pair))]
+        including: dict[str, Class] = {}
+        more = self._more(shuffled, rows, including=including)
+        while left:
+            including.clear()
+            including.update(self._packed([*map(dict, left), *({n: row[n] for n in self.compiled} for row in rows)]))
+            rows.append(next(more))
+            covered.update(self.pairs_of(rows[-1]))
+            left = [pair for pair in left if pair not in covered]
         return rows[len(done) :]
+
+    def _packed(self, parts: Sequence[Row]) -> Row:
+        """The first part, and each later one that still fits into the same row."""
+        packed: Row = {}
+        for part in parts:
+            if (more := {**part, **packed}).items() >= part.items() and more != packed and self.completed(more):
+                packed = more
+        return packed
 
     def strategy(self) -> SearchStrategy[Any]:
         """Any case of the contract, for Hypothesis. It shrinks toward the first classes."""

@@ -17,6 +17,7 @@ class Defect:
 
     The rest says how the defect shows, so that it excuses no other failure of its case: the `kinds` of failure, a
     regular expression to find in the failure's text, the compute capability majors, and the providers (default: all).
+    Where the fakes were not written to show it, `in_fakes` is False, and it excuses no failure of theirs.
     """
 
     what: str
@@ -25,11 +26,13 @@ class Defect:
     sign: str = ""
     gpus: tuple[int, ...] = (9, 10)
     providers: tuple[str, ...] = ()
+    in_fakes: bool = True
 
     def explains(self, failure: CheckFailed, target: Target, capability: tuple[int, int] | None) -> bool:
         """The providers have the defect, and their fakes. Whoever gives an implementation answers for it."""
         return (
             target.backend != "impl"
+            and (self.in_fakes or target.backend != "fake")
             and capability is not None
             and capability[0] in self.gpus
             and (not self.providers or target.provider in self.providers)

@@ -28,6 +28,7 @@ MAX_TOKENS = 2**17
 MAX_ELEMENTS = 2**26
 # Query-key pairs in tiles that are not wholly hidden, over all heads.
 MAX_PAIRS = 2**32
+SINK_TYPES = (*FORMATS, "float32")
 
 __all__ = ["Attention", "Bounded", "attention"]
 
@@ -86,9 +87,10 @@ class Call:
         out_shape = (*q.shape[:3], v.shape[3])
         if self.dout is not None and self.dout.shape != out_shape:
             raise UsageError(f"dout must have the output's shape {list(out_shape)}, not {list(self.dout.shape)}.")
-        if self.sink is not None and (self.sink.shape != q.shape[2:3] or self.sink.dtype.name != "bfloat16"):
+        if self.sink is not None and (self.sink.shape != q.shape[2:3] or self.sink.dtype.name not in SINK_TYPES):
             raise UsageError(
-                f"learnable_sink must be bfloat16 [{q.shape[2]}], not {self.sink.dtype} {list(self.sink.shape)}."
+                f"learnable_sink must be {' or '.join(SINK_TYPES)} [{q.shape[2]}], "
+                f"not {self.sink.dtype} {list(self.sink.shape)}."
             )
         if self.scale is not None and not (isinstance(self.scale, numbers.Real) and 0 < self.scale < math.inf):
             raise UsageError(f"softmax_scale must be positive and finite, not {self.scale!r}.")
@@ -245,7 +247,8 @@ class _Walk:
         count = terms.shape[0] * terms.shape[2]
         error = (errors + growth(count) * (np.abs(terms) + errors)).sum(axis=(0, 2))
         total = terms.sum(axis=(0, 2))
-        return Bounded(total, Rounding(sink.dtype).result(total, summed(error, count)))
+        error = summed(error, count)
+        return Bounded(total, error if sink.dtype == np.float32 else Rounding(sink.dtype).result(total, error))
 
 
 def _zeros(shape: tuple[int, ...]) -> Bounded:

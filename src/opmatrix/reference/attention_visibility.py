@@ -59,6 +59,14 @@ class Visibility:
             hidden |= self.block_mask[i // TILE, j // TILE] == 0
         return hidden
 
+    def of_rows(self, rows: Array) -> Array:
+        """The same mask for these rising rows alone, as indices of four columns that need no causality."""
+        assert self.block_mask is None
+        edges = np.zeros((self.keys, 4), np.int32)
+        for column, edge in enumerate(edge for rule in self.rules for edge in rule):
+            edges[:, column] = np.searchsorted(rows, edge)
+        return edges
+
     def strips(self) -> Iterator[tuple[slice, Keys]]:
         """Bands of rows, each with all the keys that its rows may see. Rows that see no tile are left out."""
         for tile, live in enumerate(self.live):

@@ -1,6 +1,6 @@
 """Checks of flashmask_attention. docs/numerics-attention.md says what they cover and how they judge."""
 
-from opmatrix.checks.attention import catalogue, refusals, strategies
+from opmatrix.checks.attention import catalogue, contract, refusals, strategies
 from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.numerics import matches_reference, matches_reference_at_flag_2
 from opmatrix.checks.model import Suite, fixed, generated
@@ -12,6 +12,7 @@ SUITE = Suite(
         *(fixed(id, matches_reference, case, defect=defect) for id, (case, defect) in catalogue.DEFECTS.items()),
         fixed("fallback/flag-2", matches_reference_at_flag_2, Case(140, 140, "causal-document")),
         *refusals.CHECKS,
+        *contract.CHECKS,
         generated("generated/calls", matches_reference, Case, strategies.cases, quick=100, full=1000),
         *(fixed(id, matches_reference, case, profile="full") for id, case in catalogue.FULL.items()),
     ],

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
 
+from opmatrix.checks.attention.layouts import FUSED, LAYOUTS
 from opmatrix.checks.bridge import Array
 from opmatrix.errors import UsageError
 from opmatrix.reference import masks
-from opmatrix.reference.attention import MAX_ELEMENTS, MAX_PAIRS, MAX_TOKENS
+from opmatrix.reference.attention import MAX_ELEMENTS, MAX_PAIRS, MAX_TOKENS, SINK_TYPES
 from opmatrix.reference.attention_bounds import FORMATS
 from opmatrix.reference.masks import Mask
 
@@ -25,7 +26,9 @@ EDGE = 64
 
 MAX_DIM = 576
 # Beyond these, the gradients of some kinds of values overflow float16.
-SCALES = (2.0**-6, 0.5)
+SCALES = (2.0**-6, 2.0)
+# The inputs that can take a gradient.
+TRAINED = ("q", "k", "v", "learnable_sink")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,11 @@ def _powers_of_two(rng: Generator, queries: int, keys: int) -> Mask:
     return masks.document(lengths)
 
 
+def _short_lengths(rng: Generator, length: int) -> list[int]:
+    """About 200 tokens each, so that the work grows no faster than the sequence."""
+    return _lengths(rng, length, 2 + length // 200)
+
+
 def _padded(rng: Generator, queries: int, keys: int) -> Mask:
     """Causal documents, then padding: rows that see nothing and keys that nobody sees."""
     used = _point(rng, 1, max(1, min(queries, keys) * 2 // 3))
@@ -104,6 +112,8 @@ FAMILIES = {
     "band": Family(False, 2, lambda rng, _, keys: masks.band(keys, _reach(rng, keys), _reach(rng, keys))),
     "causal-document": Family(True, 1, lambda rng, _, keys: masks.causal_document(_lengths(rng, keys))),
     "document": Family(False, 2, lambda rng, _, keys: masks.document(_lengths(rng, keys))),
+    "short-documents": Family(False, 2, lambda rng, _, keys: masks.document(_short_lengths(rng, keys))),
+    "short-causal-documents": Family(True, 1, lambda rng, _, keys: masks.causal_document(_short_lengths(rng, keys))),
     "shared-question": Family(
         True, 1, lambda rng, _, keys: masks.shared_question([_lengths(rng, n) for n in _lengths(rng, keys, 2)])
     ),
@@ -190,6 +200,28 @@ def _huge(values: Values) -> None:
     values.dout *= 2.0**-10
 
 
+def _aligned(values: Values) -> None:
+    """Nothing cancels in any gradient, so the bounds stay relative on rows of any length.
+
+    A key's k and v share one sign, and its score gradient then has that sign too. Few keys are negative, so that
+    the output does not cancel either. The signs of q alternate, which keeps the scores near 0.
+    """
+    signs = values.rng.choice([1, 1, 1, -1], (*values.k.shape[:3], 1))
+    values.q = np.abs(values.q) * np.resize(np.float32([0.25, -0.25]), values.q.shape[3])
+    values.k, values.v = np.copysign(values.k, signs, dtype=np.float32), np.copysign(values.v, signs, dtype=np.float32)
+    values.dout = np.abs(values.dout) * 2.0**-4
+
+
+def _aimed(values: Values) -> None:
+    """However long a row is, three keys take its weight: the last that causality allows, the next, and any one."""
+    (_, queries, heads, dim), (_, keys, kv_heads, _) = values.q.shape, values.k.shape
+    values.k *= math.sqrt(dim) / np.linalg.norm(values.k, axis=3, keepdims=True)
+    own = np.arange(queries) + keys - queries
+    targets = (own % keys, (own + 1) % keys, values.rng.integers(keys, size=queries))
+    aim = np.sum([values.k[:, target] for target in targets], axis=0) * ((math.log(keys) + 2) / (dim * values.scale))
+    values.q = np.repeat(aim, heads // kv_heads, axis=2) + values.q / 4
+
+
 def _one_hot(values: Values) -> None:
     """dq, dk and dv each read out single terms of the score gradient, so their bounds are tight."""
     values.q, values.k, values.dout = (
@@ -230,6 +262,8 @@ KINDS: dict[str, Callable[[Values], None]] = {
     "sloped": _sloped,
     "tiny": _tiny,
     "huge": _huge,
+    "aligned": _aligned,
+    "aimed": _aimed,
 }
 
 
@@ -253,19 +287,36 @@ class Case:
     sink: bool = False
     lse: bool = True
     backward: bool = True
-    # q, k and v are views with gaps between their rows, as when they are cut from one projection.
+    # Short for the layout "row-gaps" of q, k and v.
     strided: bool = False
     # The framework's deterministic mode is on, and the call must repeat bit for bit.
     deterministic: bool = False
     # The sink stays as drawn, however far above a row's scores that is.
     distant_sink: bool = False
+    sink_dtype: str = "bfloat16"
+    q_layout: str = "contiguous"
+    k_layout: str = "contiguous"
+    v_layout: str = "contiguous"
+    dout_layout: str = "contiguous"
+    # Of the indices, and of block_mask.
+    mask_layout: str = "contiguous"
+    fused: str = "separate"
+    # The inputs that take no gradient.
+    frozen: tuple[str, ...] = ()
+    # The mask hides everything in one "batch" entry, or for one "head".
+    idle: str = "nothing"
+    # After backward, the call is made once more on inputs that take no gradient.
+    inference: bool = False
+    # Above 0, only that many rows are judged, and those beside a limit. The other rows have a cotangent of 0.
+    sampled: int = 0
 
     def __post_init__(self) -> None:
         self._check_fields()
         self._check_combination()
+        self._check_layouts()
         longest, widest = max(self.queries, self.keys), max(self.dims)
         elements = self.batch * max(self.queries * self.heads, self.keys * self.kv_heads) * widest
-        pairs = self.batch * self.heads * self.queries * self.keys
+        pairs = self.batch * self.heads * (self.sampled or self.queries) * self.keys
         _need(
             longest <= MAX_TOKENS and elements <= MAX_ELEMENTS and pairs <= MAX_PAIRS,
             f"a case has at most {MAX_TOKENS:,} tokens, {MAX_ELEMENTS:,} elements in a tensor "
@@ -298,12 +349,32 @@ class Case:
     def alignment_matters(self) -> bool:
         return self.family.causal and self.queries != self.keys
 
+    @property
+    def layouts(self) -> dict[str, str]:
+        own = {"q": self.q_layout, "k": self.k_layout, "v": self.v_layout}
+        operands = dict.fromkeys(own, "row-gaps") if self.strided else own
+        return {**operands, "dout": self.dout_layout, "mask": self.mask_layout}
+
     def _check_fields(self) -> None:
-        for name, valid in (("mask", FAMILIES), ("values", KINDS), ("dtype", FORMATS)):
+        choices: dict[str, Collection[str]] = {
+            "mask": FAMILIES,
+            "values": KINDS,
+            "dtype": FORMATS,
+            "sink_dtype": SINK_TYPES,
+            "fused": FUSED,
+            "idle": ("nothing", "batch", "head"),
+            **{f"{name}_layout": LAYOUTS for name in self.layouts},
+        }
+        for name, valid in choices.items():
             _need(getattr(self, name) in valid, f"{name} must be one of {', '.join(valid)}")
+        _need(_whole(self.sampled, 0), "sampled must be a whole number")
+        _need(
+            isinstance(self.frozen, tuple) and all(name in TRAINED for name in self.frozen),
+            f"frozen must be a list of names from {', '.join(TRAINED)}",
+        )
         for name in ("queries", "keys", "batch", "heads", "kv_heads", "mask_heads"):
             _need(_whole(getattr(self, name), 1), f"{name} must be a whole number of at least 1")
-        for name in ("block_mask", "sink", "lse", "backward", "strided", "deterministic", "distant_sink"):
+        for name in ("block_mask", "sink", "lse", "backward", "strided", "deterministic", "distant_sink", "inference"):
             _need(isinstance(getattr(self, name), bool), f"{name} must be true or false")
         _need(
             all(_whole(dim, 8) and dim % 8 == 0 and dim <= MAX_DIM for dim in self.dims),
@@ -332,8 +403,25 @@ class Case:
             not self.block_mask or (self.family.draw and self.dims == (128, 128) and not self.deterministic),
             "block_mask needs a mask with indices, dim 128 and deterministic off",
         )
-        _need(not (self.strided and self.backward), "a strided case runs forward only")
         _need(self.sink or not self.distant_sink, "distant_sink needs sink")
+        _need(self.idle == "nothing" or self.family.draw, "idle needs a mask with indices")
+        _need({*TRAINED[: 3 + self.sink]} - {*self.frozen}, "not every input can be frozen: turn backward off")
+        _need(
+            not (self.sampled and (self.sink or self.block_mask or self.dout_layout == "one-number")),
+            "sampled does not go with sink, block_mask or a dout of one number",
+        )
+
+    def _check_layouts(self) -> None:
+        own = (self.q_layout, self.k_layout, self.v_layout)
+        _need(not self.strided or set(own) == {"contiguous"}, "strided leaves q, k and v no layout of their own")
+        _need(
+            all(self.layouts[name] == "contiguous" for name in FUSED[self.fused]),
+            "a fused tensor has no layout of its own",
+        )
+        _need(
+            self.fused != "v-in-k" or (self.dims[1] <= self.dim and ("k" in self.frozen) == ("v" in self.frozen)),
+            "v-in-k needs a value_dim of at most dim, and k and v both frozen or neither",
+        )
 
 
 def _whole(value: object, least: int) -> bool:

@@ -117,7 +117,12 @@ def _fa4_gaps(case: Case, route: Route) -> dict[str, bool]:
         "masks by query head": case.masked and case.mask_heads not in (1, case.kv_heads),
         "deterministic mode above 256 dimensions": case.deterministic and case.dim > 256,
         "such head dimensions": not (route.has_fallback or route.has_kernel_for(case)),
+        "sink in this type": case.sink and case.sink_dtype != "bfloat16" and route.has_fallback,
     }
+    if not route.falls_back(case):
+        gaps["mask with a strided last axis"] = case.masked and case.mask_layout in ("last-axis-strided", "one-number")
+        # flash_mask's backward returns every gradient, and Paddle refuses one for a frozen input.
+        gaps["backward with frozen inputs"] = route.has_fallback and case.backward and bool(case.frozen)
     if route.falls_back(case):
         behind = _fa3_gaps(case, route) if route.flag == 3 else _fa2_gaps(case, route)
         behind["causality for unequal lengths"] = route.flag == 4 and case.alignment_matters
