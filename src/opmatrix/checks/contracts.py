@@ -83,7 +83,9 @@ class Contract:
         """A simple row that has these classes and obeys every rule. None if there is none."""
         row = {**self.simplest, **chosen}
         broken = [
-            [name for name in rule.parameters if name not in chosen] for rule in self.rules if not rule.holds(row)
+            [name for name in names if name not in chosen]
+            for names, pick, allows in self._tests
+            if not allows(pick(row))
         ]
         if not broken:
             return row
@@ -114,16 +116,31 @@ class Contract:
             rows += usual._more(shuffled, rows)
         # The library is greedy, and stops at the first row that adds nothing.
         covered = {pair for row in rows for pair in self.pairs_of(row)}
+        plain = [{name: self.simplest[name]} for name, _ in self.rare]
         left = [pair for pair in self.pairs() if pair not in covered and self.completed(dict(pair))]
         including: dict[str, Class] = {}
         more = self._more(shuffled, rows, including=including)
         while left:
             including.clear()
-            including.update(self._packed([*map(dict, left), *({n: row[n] for n in self.compiled} for row in rows)]))
+            kernels = [{name: rows[i][name] for name in self.compiled} for i in rng.permutation(len(rows))]
+            including.update(self._packed([*map(dict, left), *plain, *kernels]))
             rows.append(next(more))
             covered.update(self.pairs_of(rows[-1]))
             left = [pair for pair in left if pair not in covered]
         return rows[len(done) :]
+
+    @functools.cached_property
+    def _tests(self) -> list[tuple[tuple[str, ...], Callable[[Row], Any], Callable[[Any], bool]]]:
+        """Each rule with a memory of its answers, since planning asks a million times."""
+
+        def remembered(rule: Rule) -> Callable[[Any], bool]:
+            return functools.cache(lambda classes: bool(rule.allows(*classes[1:])))
+
+        # With one name alone, itemgetter would give no tuple.
+        return [
+            (rule.parameters, operator.itemgetter(rule.parameters[0], *rule.parameters), remembered(rule))
+            for rule in self.rules
+        ]
 
     def _packed(self, parts: Sequence[Row]) -> Row:
         """The first part, and each later one that still fits into the same row."""

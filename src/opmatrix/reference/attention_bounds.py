@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,11 +45,11 @@ class Rounding:
     # Round the very values that the kernel rounds, in place of charging each the worst case.
     exact: bool = False
 
-    @property
+    @functools.cached_property
     def unit(self) -> float:
         return FORMATS[self.dtype.name][0]
 
-    @property
+    @functools.cached_property
     def tiny(self) -> float:
         return FORMATS[self.dtype.name][1]
 
@@ -60,7 +61,9 @@ class Rounding:
             rounded = np.maximum(self._round(value + error) - value, value - self._round(value - error))
         else:
             rounded = error + self.unit * size
-        return np.asarray(rounded + np.minimum(size, tiny) * _may_underflow(size, error, tiny))
+        flushed = _may_underflow(size, error, tiny)
+        rounded[flushed] += np.minimum(size[flushed], tiny)
+        return np.asarray(rounded)
 
     def probability(self, value: Array, relative_error: Array) -> Array:
         """`operand` for a relative error. A kernel may round a probability before or after it normalises."""
@@ -75,8 +78,11 @@ class Rounding:
     def result(self, value: Array, error: Array) -> Array:
         """For a stored result: half a unit in the last place."""
         size = np.abs(value) + error
-        half_step = self.unit * (size.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
-        return np.asarray(error + half_step + self.tiny * _may_underflow(size, error, self.tiny))
+        bound = (size.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
+        bound *= self.unit
+        bound += error
+        bound[_may_underflow(size, error, self.tiny)] += self.tiny
+        return np.asarray(bound)
 
     def _round(self, value: Array) -> Array:
         return value.astype(np.float32).astype(self.dtype).astype(np.float64)
@@ -199,7 +205,10 @@ class Strip:
 
 def _with_sum(size: Array, error: Array, terms: Array | int) -> Array:
     """A factor's own error, and its share of the error of the float32 sum that it enters."""
-    return np.asarray(error + growth(terms) * (size + error))
+    total = size + error
+    total *= growth(terms)
+    total += error
+    return np.asarray(total)
 
 
 def _row_sums(x: Array) -> Array:

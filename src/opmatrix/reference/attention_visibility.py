@@ -70,8 +70,7 @@ class Visibility:
     def strips(self) -> Iterator[tuple[slice, Keys]]:
         """Bands of rows, each with all the keys that its rows may see. Rows that see no tile are left out."""
         for tile, live in enumerate(self.live):
-            columns = (np.flatnonzero(live)[:, None] * TILE + np.arange(TILE)).ravel()
-            columns = columns[columns < self.keys]
+            columns = np.flatnonzero(live.repeat(TILE)[: self.keys])
             if not len(columns):
                 continue
             unbroken = columns[-1] - columns[0] + 1 == len(columns)

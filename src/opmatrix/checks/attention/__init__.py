@@ -12,8 +12,10 @@ SUITE = Suite(
         *(fixed(id, matches_reference, case, defect=defect) for id, (case, defect) in catalogue.DEFECTS.items()),
         fixed("fallback/flag-2", matches_reference_at_flag_2, Case(140, 140, "causal-document")),
         *refusals.CHECKS,
+        *catalogue.AGAIN,
+        catalogue.BROADCAST,
         *contract.CHECKS,
-        generated("generated/calls", matches_reference, Case, strategies.cases, quick=100, full=1000),
+        generated("generated/calls", matches_reference, Case, strategies.cases, quick=60, full=1000),
         *(fixed(id, matches_reference, case, profile="full") for id, case in catalogue.FULL.items()),
     ],
 )

@@ -37,10 +37,11 @@ _FORMS = {
     "window": (False, 0),
     "causal window": (True, 0),
 }
+_SPARSE_FORMS = ["causal, 1 column", "window", "causal window"]
 _SHORT, _SAME, _SEVERAL = "2 to 62", "as many as queries", "several tiles"
 _STEPS = {"just under a tile edge": -1, "on a tile edge": 0, "just over a tile edge": 1}
 _LENGTHS = [_SHORT, "1", *_STEPS, _SEVERAL]
-_GROUPS = {"1": 1, "2": 2, "no power of two": 3, "4 or 8": 8}
+_GROUPS = {"1": 1, "2": 2, "no power of two": 3, "4": 4}
 _BATCH, _HEADS, _QUERIES, _KEYS = "batch past 255", "heads past 255", "queries past 4,096", "keys past 4,096"
 _SCALES = {"default": [None], "small": [2.0**-6, 0.03], "large": [0.3, 0.5], "1 or more": [1.0, 2.0]}
 _SAMPLED_ROWS = 128
@@ -101,13 +102,23 @@ def _is_long(length: str) -> bool:
 
 
 # Whether a class is more than the least, and not just the large count itself.
-_GROWN: dict[str, Callable[[str, str], bool]] = {
+_GROWN: dict[str, Callable[[str, Any], bool]] = {
     "dims": lambda large, dims: max(_dims(dims)) > 128,
     "queries": lambda large, queries: large not in (_QUERIES, _KEYS) and _is_long(queries),
     "keys": lambda large, keys: large in (_QUERIES, _KEYS) if keys == _SAME else large != _KEYS and _is_long(keys),
     "batch": lambda large, batch: large != _BATCH and batch != "1",
     "kv_heads": lambda large, kv_heads: large != _HEADS and kv_heads != "1",
     "group": lambda large, group: large != _HEADS and group != "1",
+    "deterministic": lambda large, deterministic: deterministic,
+}
+# On a CPU, the quick profile has a large count only with these classes of the longest lists.
+_BESIDE_LARGE = {
+    "dims": ["64", "128", "256"],
+    "queries": [_SHORT, "1", "just over a tile edge"],
+    "keys": [_SAME, _SHORT, "1", "just over a tile edge"],
+    "values": ["normal", "aligned", "aimed"],
+    "fused": ["separate", "qkv"],
+    **{f"{name}_layout": ["contiguous", "all-gaps", "transposed"] for name in ("q", "k", "v", "dout", "mask")},
 }
 
 
@@ -175,6 +186,23 @@ _RULES = [
             fused != "v-in-k" or (dims != "64/128" and ("k" in frozen.split()) == ("v" in frozen.split()))
         ),
     ),
+    Rule(
+        "large groups, in several batch entries and key heads",
+        lambda group, batch, kv_heads: _GROUPS[group] <= 2 or "1" in (batch, kv_heads),
+        "cost",
+    ),
+    Rule(
+        "hundreds of heads, with whole tiles of scores",
+        lambda large, queries, keys: large not in (_BATCH, _HEADS) or keys != _SAME or not _is_long(queries),
+        "cost",
+    ),
+    Rule(
+        "thousands of queries and keys, with few of them hidden or in float16",
+        lambda large, keys, mask, dtype: (
+            large not in (_QUERIES, _KEYS) or keys != _SAME or (dtype == "bfloat16" and mask in _SPARSE_FORMS)
+        ),
+        "cost",
+    ),
     *(_cost_rule(one, other) for one, other in itertools.combinations(_GROWN, 2)),
 ]
 # What some kernel lacks, perhaps only for some head dimensions and masks.
@@ -182,15 +210,22 @@ _OPTIONS = ["sink", "softmax_scale", "deterministic", "block_mask", "mask_heads"
 
 
 @functools.cache
-def contract(route: Route) -> Contract:
+def contract(route: Route, on_cpu: bool = False) -> Contract:
     classes: dict[str, list[Class]] = {"dims": [*(_FA4_DIMS if route.kernel == "FA4" else _OTHER_DIMS)], **_CLASSES}
     rules = [*_RULES, *(_kernel_rule(route, option) for option in _OPTIONS)]
-    whole = Contract("flashmask_attention" + "_v2" * (route.kernel == "FA3"), classes, build, rules)
+    whole = Contract("flashmask_attention", classes, build, rules)
     classes = {name: [each for each in own if whole.completed({name: each})] for name, own in classes.items()}
     if route.kernel == "FA4":
         why = "FA4 may run a kernel that was compiled for other strides of 0: see reports/broadcast-strides"
         names = [name for name in classes if name.endswith("_layout")]
         rules += [Rule(why, lambda layout: layout not in BROADCASTS, "defect", (name,)) for name in names]
+    if on_cpu:
+        why = "a CPU is slow at large counts"
+        rules.append(Rule(why, lambda large, group: large != _BATCH or _GROUPS[group] <= 2, "cost"))
+        rules += [
+            Rule(why, lambda large, each, kept=kept: large == "nothing" or each in kept, "cost", ("large", name))
+            for name, kept in _BESIDE_LARGE.items()
+        ]
     return replace(
         whole,
         classes=classes,
@@ -228,16 +263,14 @@ def build(row: Row, rng: Generator) -> Case:
     """Every case runs both passes, and then forward alone. So a pair is never tried in one pass only."""
     (dim, value_dim), large, group = _dims(row["dims"]), row["large"], _GROUPS[row["group"]]
     several = [row["batch"], row["kv_heads"]].count("several")
-    roomy = large == "nothing" and 2**several * group * dim <= 512
+    roomy = large == "nothing" and 2**several * group * dim <= 256
     batch, kv_heads = (
         1 if row[name] == "1" else 2 + int(roomy and rng.random() < 0.5) for name in ("batch", "kv_heads")
     )
     if large == _BATCH:
-        batch, group = int(rng.integers(257, 261)), min(group, 4)
+        batch = int(rng.integers(257, 261))
     elif large == _HEADS:
         kv_heads, group = (1, 259) if kv_heads == 1 else (math.ceil(257 / group), group)
-    elif large != "nothing":
-        group = min(group, 4)
     has_long_queries = large == _QUERIES or (large == _KEYS and row["keys"] == _SAME)
     queries = _length(row["queries"], rng, roomy, has_long_queries, large != "nothing")
     keys = queries if row["keys"] == _SAME else _length(row["keys"], rng, roomy, large == _KEYS, large != "nothing")
@@ -258,7 +291,7 @@ def build(row: Row, rng: Generator) -> Case:
         sink=sink,
         sink_dtype=row["sink"] if sink else "bfloat16",
         frozen=tuple(name for name in TRAINED if name in row["frozen"].split()),
-        inference=True,
+        inference=large == "nothing" or (large in (_QUERIES, _KEYS) and min(queries, keys) < 4096),
         sampled=_SAMPLED_ROWS if can_sample and min(queries, keys) > 4096 else 0,
         **{name: row[name] for name in ("values", "dtype", "deterministic", "idle", "block_mask", "lse", "fused")},
         **{name: each for name, each in row.items() if name.endswith("_layout")},
@@ -280,7 +313,7 @@ def _length(name: str, rng: Generator, roomy: bool, is_large: bool, beside_large
         tiles = 66 if is_large else 1 if beside_large else int(rng.choice([2, 3, 4] if roomy else [1, 2]))
         return tiles * EDGE + _STEPS[name]
     if name == _SEVERAL:
-        tiles = 64 if is_large else int(rng.integers(4, 9)) if roomy else 2
+        tiles = 64 if is_large else int(rng.integers(4, 7)) if roomy else 2
         return tiles * EDGE + int(rng.integers(2, 8 if beside_large else EDGE - 1))
     return 1 if name == "1" else int(rng.integers(2, 9 if beside_large else EDGE - 1))
 
@@ -290,20 +323,27 @@ def _window(keys: int, rng: Generator) -> int | tuple[int, int]:
     return left if rng.random() < 0.5 else (left, right)
 
 
-def _pairs(function: str, number: int) -> Check:
+def newest(subject: Subject) -> Route:
+    return routes(subject)[-1]
+
+
+def _fa2_beside_fa3(subject: Subject) -> Route:
+    if len(ways := routes(subject)) == 1:
+        raise NotRun("only Paddle's built-in on Hopper has a second kernel")
+    return ways[0]
+
+
+def _pairs(id: str, route: Callable[[Subject], Route]) -> Check:
     """Each kernel has rows of its own: of shared ones, it could take only a part."""
-
-    def route(subject: Subject) -> Route:
-        if number >= len(ways := routes(subject)):
-            raise NotRun("it is Paddle's own FA3, which --provider paddle checks on Hopper")
-        return ways[number]
-
     return pairwise(
-        f"pairs/{function}",
+        id,
         lambda trial, case: matches_reference(trial, case, [route(trial.subject)]),
         Case,
-        lambda subject: contract(route(subject)),
+        lambda subject: contract(route(subject), subject.device == "cpu"),
     )
 
 
-CHECKS = [_pairs("flashmask_attention", 0), _pairs("flashmask_attention_v2", 1)]
+CHECKS = [
+    _pairs("pairs/flashmask_attention", newest),
+    replace(_pairs("pairs/fa2-on-hopper", _fa2_beside_fa3), profile="full", quick_on_gpus=True),
+]

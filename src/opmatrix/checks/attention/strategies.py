@@ -6,6 +6,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from opmatrix.checks.attention.cases import EDGE, FAMILIES, KINDS, Case
+from opmatrix.checks.attention.contract import contract, newest
 from opmatrix.checks.attention.library import routes
 from opmatrix.checks.subject import Subject
 from opmatrix.errors import UsageError
@@ -66,4 +67,5 @@ def cases(subject: Subject) -> SearchStrategy[Case]:
             drawn = dataclasses.replace(drawn, **{field: draw(st.sampled_from(possible))})
         return drawn
 
-    return case()
+    # The contract has every class, and the other strategy lengths that shrink one by one.
+    return case() | contract(newest(subject)).without_rare.strategy()
