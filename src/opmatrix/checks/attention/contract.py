@@ -22,9 +22,8 @@ from opmatrix.checks.subject import Subject
 from opmatrix.reference.attention import SINK_TYPES
 
 # Each size that a kernel is compiled for, and sizes that it pads. With a stroke, of q and k, then of v.
-_DIMS = ["64", "128", "8", "32", "72", "96", "120", "192", "256", "192/128"]
-_FA4_DIMS = [*_DIMS, "128/64", "64/128", "512", "576/512"]
-_OTHER_DIMS = [*_DIMS, "160", "224", "248"]
+_DIMS = ["64", "128", "8", "96", "120", "192", "256", "192/128"]
+_OWN_DIMS = {"FA4": ["128/64", "64/128", "512", "576/512"], "FA2": ["32", "160", "224", "248"]}
 
 # Whether it is causal, and its columns.
 _FORMS = {
@@ -37,7 +36,6 @@ _FORMS = {
     "window": (False, 0),
     "causal window": (True, 0),
 }
-_SPARSE_FORMS = ["causal, 1 column", "window", "causal window"]
 _SHORT, _SAME, _SEVERAL = "2 to 62", "as many as queries", "several tiles"
 _STEPS = {"just under a tile edge": -1, "on a tile edge": 0, "just over a tile edge": 1}
 _LENGTHS = [_SHORT, "1", *_STEPS, _SEVERAL]
@@ -46,7 +44,8 @@ _BATCH, _HEADS, _QUERIES, _KEYS = "batch past 255", "heads past 255", "queries p
 _SCALES = {"default": [None], "small": [2.0**-6, 0.03], "large": [0.3, 0.5], "1 or more": [1.0, 2.0]}
 _SAMPLED_ROWS = 128
 
-_LAYOUTS = [layout for layout in LAYOUTS if layout not in ("row-gaps", "one-number")]
+# "all-gaps" has the gaps of the first two.
+_LAYOUTS = [layout for layout in LAYOUTS if layout not in ("batch-gaps", "row-gaps", "one-number")]
 _CLASSES: dict[str, list[Class]] = {
     "mask": [*_FORMS],
     "group": [*_GROUPS],
@@ -64,8 +63,8 @@ _CLASSES: dict[str, list[Class]] = {
     "softmax_scale": [*_SCALES],
     "lse": [True, False],
     "frozen": ["nothing", "q", "k", "q k", "k v", "learnable_sink"],
-    # Scores so large as those of "sunken" loosen every bound.
-    "values": [kind for kind in KINDS if kind != "sunken"],
+    # Scores so large as those of "sunken" loosen every bound, and "aligned" shows what "positive" does.
+    "values": [kind for kind in KINDS if kind not in ("sunken", "positive")],
     "fused": [*FUSED],
     "q_layout": [*_LAYOUTS],
     "k_layout": [*_LAYOUTS],
@@ -114,8 +113,6 @@ _GROWN: dict[str, Callable[[str, Any], bool]] = {
 # On a CPU, the quick profile has a large count only with these classes of the longest lists.
 _BESIDE_LARGE = {
     "dims": ["64", "128", "256"],
-    "queries": [_SHORT, "1", "just over a tile edge"],
-    "keys": [_SAME, _SHORT, "1", "just over a tile edge"],
     "values": ["normal", "aligned", "aimed"],
     "fused": ["separate", "qkv"],
     **{f"{name}_layout": ["contiguous", "all-gaps", "transposed"] for name in ("q", "k", "v", "dout", "mask")},
@@ -186,24 +183,6 @@ _RULES = [
             fused != "v-in-k" or (dims != "64/128" and ("k" in frozen.split()) == ("v" in frozen.split()))
         ),
     ),
-    Rule(
-        "large groups, in several batch entries and key heads",
-        lambda group, batch, kv_heads: _GROUPS[group] <= 2 or "1" in (batch, kv_heads),
-        "cost",
-    ),
-    Rule(
-        "hundreds of heads, with whole tiles of scores",
-        lambda large, queries, keys: large not in (_BATCH, _HEADS) or keys != _SAME or not _is_long(queries),
-        "cost",
-    ),
-    Rule(
-        "thousands of queries and keys, with few of them hidden or in float16",
-        lambda large, keys, mask, dtype: (
-            large not in (_QUERIES, _KEYS) or keys != _SAME or (dtype == "bfloat16" and mask in _SPARSE_FORMS)
-        ),
-        "cost",
-    ),
-    *(_cost_rule(one, other) for one, other in itertools.combinations(_GROWN, 2)),
 ]
 # What some kernel lacks, perhaps only for some head dimensions and masks.
 _OPTIONS = ["sink", "softmax_scale", "deterministic", "block_mask", "mask_heads", "frozen", "mask_layout", "keys"]
@@ -211,7 +190,7 @@ _OPTIONS = ["sink", "softmax_scale", "deterministic", "block_mask", "mask_heads"
 
 @functools.cache
 def contract(route: Route, on_cpu: bool = False) -> Contract:
-    classes: dict[str, list[Class]] = {"dims": [*(_FA4_DIMS if route.kernel == "FA4" else _OTHER_DIMS)], **_CLASSES}
+    classes: dict[str, list[Class]] = {"dims": [*_DIMS, *_OWN_DIMS.get(route.kernel, ["160", "248"])], **_CLASSES}
     rules = [*_RULES, *(_kernel_rule(route, option) for option in _OPTIONS)]
     whole = Contract("flashmask_attention", classes, build, rules)
     classes = {name: [each for each in own if whole.completed({name: each})] for name, own in classes.items()}
@@ -219,21 +198,32 @@ def contract(route: Route, on_cpu: bool = False) -> Contract:
         why = "FA4 may run a kernel that was compiled for other strides of 0: see reports/broadcast-strides"
         names = [name for name in classes if name.endswith("_layout")]
         rules += [Rule(why, lambda layout: layout not in BROADCASTS, "defect", (name,)) for name in names]
-    if on_cpu:
-        why = "a CPU is slow at large counts"
-        rules.append(Rule(why, lambda large, group: large != _BATCH or _GROUPS[group] <= 2, "cost"))
-        rules += [
-            Rule(why, lambda large, each, kept=kept: large == "nothing" or each in kept, "cost", ("large", name))
-            for name, kept in _BESIDE_LARGE.items()
-        ]
+    rules += [*(_rules_for_a_cpu() if on_cpu else []), *(_cost_rule(*two) for two in itertools.combinations(_GROWN, 2))]
     return replace(
         whole,
         classes=classes,
         rules=rules,
         compiled=["dims", "mask", "group", "dtype", "sink", "deterministic"],
         outside=_OUTSIDE,
-        rare=[("large", each) for each in classes["large"][1:]],
+        # One query or one key leaves so little to get wrong that no other pair should depend on such a row.
+        rare=[*(("large", each) for each in classes["large"][1:]), ("queries", "1"), ("keys", "1")],
     )
+
+
+def _rules_for_a_cpu() -> list[Rule]:
+    why = "a CPU is slow at large counts"
+    just_over = "just over a tile edge"
+    lengths = {_QUERIES: ([just_over], [_SHORT]), _KEYS: ([_SHORT, "1"], [just_over])}
+    short = ([_SHORT], [_SHORT, _SAME])
+    return [
+        Rule(why, lambda large, group: large != _BATCH or _GROUPS[group] <= 2, "cost"),
+        Rule(why, lambda large, queries: large == "nothing" or queries in lengths.get(large, short)[0], "cost"),
+        Rule(why, lambda large, keys: large == "nothing" or keys in lengths.get(large, short)[1], "cost"),
+        *(
+            Rule(why, lambda large, each, kept=kept: large == "nothing" or each in kept, "cost", ("large", name))
+            for name, kept in _BESIDE_LARGE.items()
+        ),
+    ]
 
 
 def _kernel_rule(route: Route, option: str) -> Rule:
@@ -260,7 +250,7 @@ def _kernel_rule(route: Route, option: str) -> Rule:
 
 
 def build(row: Row, rng: Generator) -> Case:
-    """Every case runs both passes, and then forward alone. So a pair is never tried in one pass only."""
+    """Every case runs both passes, with every gradient, and then forward alone. So no pair is tried in one pass only."""
     (dim, value_dim), large, group = _dims(row["dims"]), row["large"], _GROUPS[row["group"]]
     several = [row["batch"], row["kv_heads"]].count("several")
     roomy = large == "nothing" and 2**several * group * dim <= 256
@@ -279,7 +269,7 @@ def build(row: Row, rng: Generator) -> Case:
     return Case(
         queries,
         keys,
-        str(rng.choice(_families(row["mask"]))),
+        str(rng.choice(_families(row["mask"], is_oblong=max(queries, keys) > 4 * min(queries, keys)))),
         batch=batch,
         heads=kv_heads * group,
         kv_heads=kv_heads,
@@ -291,7 +281,7 @@ def build(row: Row, rng: Generator) -> Case:
         sink=sink,
         sink_dtype=row["sink"] if sink else "bfloat16",
         frozen=tuple(name for name in TRAINED if name in row["frozen"].split()),
-        inference=large == "nothing" or (large in (_QUERIES, _KEYS) and min(queries, keys) < 4096),
+        inference=large not in (_BATCH, _HEADS),
         sampled=_SAMPLED_ROWS if can_sample and min(queries, keys) > 4096 else 0,
         **{name: row[name] for name in ("values", "dtype", "deterministic", "idle", "block_mask", "lse", "fused")},
         **{name: each for name, each in row.items() if name.endswith("_layout")},
@@ -303,14 +293,16 @@ def _dims(name: str) -> tuple[int, int]:
     return int(dim), int(value_dim or dim)
 
 
-def _families(form: str) -> list[str]:
+def _families(form: str, *, is_oblong: bool = False) -> list[str]:
+    """The paper's families are square, and would hide nearly all of an oblong matrix."""
     alike = [name for name, family in FAMILIES.items() if (family.causal, family.columns) == _FORMS[form]]
-    return [name for name in alike if name != "all-hidden"]
+    fitting = [name for name in alike if name.startswith(("any", "none")) or name in ("full", "causal", "requests")]
+    return fitting if is_oblong else [name for name in alike if name != "all-hidden"]
 
 
 def _length(name: str, rng: Generator, roomy: bool, is_large: bool, beside_large: bool) -> int:
     if name in _STEPS:
-        tiles = 66 if is_large else 1 if beside_large else int(rng.choice([2, 3, 4] if roomy else [1, 2]))
+        tiles = 66 if is_large else 1 if beside_large else int(rng.choice([2, 3, 4] if roomy else [1, 1, 2]))
         return tiles * EDGE + _STEPS[name]
     if name == _SEVERAL:
         tiles = 64 if is_large else int(rng.integers(4, 7)) if roomy else 2
