@@ -6,11 +6,14 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+
+from opmatrix.checks.failures import NotRun
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -40,8 +43,12 @@ class Rule:
     def __post_init__(self) -> None:
         object.__setattr__(self, "parameters", self.parameters or tuple(inspect.signature(self.allows).parameters))
 
-    def holds(self, row: Row) -> bool:
-        return bool(self.allows(*map(row.__getitem__, self.parameters)))
+    @functools.cached_property
+    def holds(self) -> Callable[[Row], bool]:
+        """Planning asks this some hundred thousand times."""
+        classes_of, is_alone = operator.itemgetter(*self.parameters), len(self.parameters) == 1
+        verdict = functools.cache(lambda classes: bool(self.allows(classes) if is_alone else self.allows(*classes)))
+        return lambda row: verdict(classes_of(row))
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,8 @@ class Contract:
 
     `build(row, rng)` makes a case of a row, and may draw the values within each class.
     `compiled` names the parameters that choose a kernel: rows share as few sets of those as will do.
-    `rare` names classes that are slow, as (parameter, class): they come last, in no more rows than their pairs need.
+    `costly` lists, for some parameters, the classes that take long: rows have them no more often than they must.
+    `rare` lists classes whose rows are slow or tell little: all other pairs are covered without them.
     `outside` says what else upstream accepts, and why no case tries it.
     """
 
@@ -60,10 +68,11 @@ class Contract:
     rules: Sequence[Rule] = ()
     compiled: Sequence[str] = ()
     outside: Mapping[str, str] = field(default_factory=dict)
-    rare: Sequence[tuple[str, Class]] = ()
+    costly: Mapping[str, Collection[Class]] = field(default_factory=dict)
+    rare: Mapping[str, Collection[Class]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        named = {*self.compiled, *(name for rule in self.rules for name in rule.parameters)}
+        named = {*self.compiled, *self.costly, *self.rare, *(name for rule in self.rules for name in rule.parameters)}
         if unknown := sorted(named - set(self.classes)):
             raise ValueError(f"the contract of {self.function} has no parameter {', '.join(unknown)}")
 
@@ -74,18 +83,33 @@ class Contract:
     def with_rules(self, rules: Iterable[Rule]) -> Contract:
         return replace(self, rules=list(rules))
 
-    @property
     def without_rare(self) -> Contract:
-        rules = [Rule("rare", functools.partial(operator.ne, each), "cost", (name,)) for name, each in self.rare]
-        return replace(self, rules=[*rules, *self.rules], rare=())
+        rules = [
+            Rule("rare", lambda each, own=own: each not in own, "cost", (name,)) for name, own in self.rare.items()
+        ]
+        return replace(self, rules=[*rules, *self.rules], rare={})
+
+    def without_declined(self, attempt: Callable[[Any], object]) -> Contract:
+        """With a rule against each class for which `attempt(case)`, which must be cheap, raises NotRun."""
+        contract, rng = self, np.random.default_rng(0)
+        attempt(self.build(self.completed({}) or {}, rng))
+        for name, each in ((name, each) for name, classes in self.classes.items() for each in classes):
+            try:
+                if row := contract.completed({name: each}):
+                    attempt(self.build(row, rng))
+            except NotRun as reason:
+                contract = contract.declining({name: each}, str(reason))
+        return contract
+
+    def declining(self, classes: Row, why: str) -> Contract:
+        rule = Rule(why, lambda *given: given != tuple(classes.values()), "declined", tuple(classes))
+        return self.with_rules([*self.rules, rule])
 
     def completed(self, chosen: Row) -> Row | None:
         """A simple row that has these classes and obeys every rule. None if there is none."""
         row = {**self.simplest, **chosen}
         broken = [
-            [name for name in names if name not in chosen]
-            for names, pick, allows in self._tests
-            if not allows(pick(row))
+            [name for name in rule.parameters if name not in chosen] for rule in self.rules if not rule.holds(row)
         ]
         if not broken:
             return row
@@ -104,51 +128,22 @@ class Contract:
 
     def rows(self, rng: np.random.Generator, done: Sequence[Row] = ()) -> list[Row]:
         """Rows that, with those `done`, hold every pair that the rules allow. Another `rng` gives other triples."""
+        if self.rare:
+            rows = [*done, *self.without_rare().rows(rng, done)]
+            rows += self._for_the_rest(rows, [rows[i] for i in rng.permutation(len(rows))])
+            return rows[len(done) :]
         # Each row is filled in this order, which gives the fewest rows.
         names = sorted(self.classes, key=lambda name: (name not in self.compiled, -len(self.classes[name])))
         shuffled = {name: [self.classes[name][i] for i in rng.permutation(len(self.classes[name]))] for name in names}
-        rows, usual = list(done), self.without_rare
+        rows = list(done)
         if len(self.compiled) > 1:
-            kernels = list(usual._more({name: shuffled[name] for name in names if name in self.compiled}, []))
+            kernels = list(self._more({name: shuffled[name] for name in names if name in self.compiled}, []))
             starts = {tuple(kernel.values())[:size] for kernel in kernels for size in range(len(kernel) + 1)}
-            rows += usual._more(shuffled, rows, lambda row: tuple(row.values())[: len(self.compiled)] in starts)
+            rows += self._more(shuffled, rows, lambda row: tuple(row.values())[: len(self.compiled)] in starts)
         else:
-            rows += usual._more(shuffled, rows)
-        # The library is greedy, and stops at the first row that adds nothing.
-        covered = {pair for row in rows for pair in self.pairs_of(row)}
-        plain = [{name: self.simplest[name]} for name, _ in self.rare]
-        left = [pair for pair in self.pairs() if pair not in covered and self.completed(dict(pair))]
-        including: dict[str, Class] = {}
-        more = self._more(shuffled, rows, including=including)
-        while left:
-            including.clear()
-            kernels = [{name: rows[i][name] for name in self.compiled} for i in rng.permutation(len(rows))]
-            including.update(self._packed([*map(dict, left), *plain, *kernels]))
-            rows.append(next(more))
-            covered.update(self.pairs_of(rows[-1]))
-            left = [pair for pair in left if pair not in covered]
-        return rows[len(done) :]
-
-    @functools.cached_property
-    def _tests(self) -> list[tuple[tuple[str, ...], Callable[[Row], Any], Callable[[Any], bool]]]:
-        """Each rule with a memory of its answers, since planning asks a million times."""
-
-        def remembered(rule: Rule) -> Callable[[Any], bool]:
-            return functools.cache(lambda classes: bool(rule.allows(*classes[1:])))
-
-        # With one name alone, itemgetter would give no tuple.
-        return [
-            (rule.parameters, operator.itemgetter(rule.parameters[0], *rule.parameters), remembered(rule))
-            for rule in self.rules
-        ]
-
-    def _packed(self, parts: Sequence[Row]) -> Row:
-        """The first part, and each later one that still fits into the same row."""
-        packed: Row = {}
-        for part in parts:
-            if (more := {**part, **packed}).items() >= part.items() and more != packed and self.completed(more):
-                packed = more
-        return packed
+            rows += self._more(shuffled, rows)
+        rows += self._for_the_rest(rows)
+        return self._cheapened(rows, len(done))
 
     def strategy(self) -> SearchStrategy[Any]:
         """Any case of the contract, for Hypothesis. It shrinks toward the first classes."""
@@ -168,19 +163,44 @@ class Contract:
         classes: Mapping[str, Sequence[Class]],
         done: Sequence[Row],
         is_wanted: Callable[[Row], bool] = lambda row: True,
-        including: Row | None = None,
     ) -> Iterator[Row]:
         from allpairspy import AllPairs
 
-        earlier = {tuple(row[name] for name in classes) for row in done}
         is_listing = True
 
         def fits(start: Sequence[Class]) -> bool:
             row = dict(zip(classes, start, strict=False))
-            whole = {**row, **(including or {})}
-            return is_listing or (row.items() <= whole.items() and is_wanted(row) and bool(self.completed(whole)))
+            return is_listing or (is_wanted(row) and bool(self.completed(row)))
 
         # The library refuses earlier rows that the filter refuses.
-        found = AllPairs(list(classes.values()), fits, list(earlier))
+        found = AllPairs(list(classes.values()), fits, list({tuple(row[name] for name in classes) for row in done}))
         is_listing = False
         return (dict(zip(classes, row, strict=True)) for row in found)
+
+    def _for_the_rest(self, rows: Sequence[Row], models: Sequence[Row] = ()) -> Iterator[Row]:
+        """The library stops at its first row that adds nothing, which may be early where rules leave little room.
+
+        What the missing pairs leave open is taken from one of the `models`, whose kernel is compiled already.
+        """
+        covered = {pair for row in rows for pair in self.pairs_of(row)}
+        missing = [dict(pair) for pair in self.pairs() if pair not in covered and self.completed(dict(pair))]
+        while missing:
+            chosen: Row = {}
+            kernels = [{name: model[name] for name in self.compiled} for model in models]
+            for part in [*missing, *kernels]:
+                if part.items() <= (both := {**part, **chosen}).items() and both != chosen and self.completed(both):
+                    chosen = both
+            yield (row := self.completed(chosen) or {})
+            missing = [pair for pair in missing if not pair.items() <= row.items()]
+
+    def _cheapened(self, rows: list[Row], done: int) -> list[Row]:
+        """A costly class stays only where some pair needs it."""
+        holders = Counter(pair for row in rows for pair in self.pairs_of(row))
+        for index, name in itertools.product(range(done, len(rows)), self.costly):
+            row, cheaper = rows[index], {**rows[index], name: self.simplest[name]}
+            lost = set(self.pairs_of(row)) - set(self.pairs_of(cheaper)) if row[name] in self.costly[name] else ()
+            if lost and all(holders[pair] > 1 for pair in lost) and self.completed(cheaper):
+                holders.subtract(self.pairs_of(row))
+                holders.update(self.pairs_of(cheaper))
+                rows[index] = cheaper
+        return rows[done:]

@@ -52,7 +52,10 @@ def _flash_attn_fwd(
     )
     cute.check_bare_mask(startend_row_indices, q, k, causal, four_columns=True)
     return cute.forward(
-        cute.call(q, k, v, startend_row_indices, causal, softmax_scale, learnable_sink), return_lse, out, lse
+        cute.call(q, k, v, startend_row_indices, causal, softmax_scale, learnable_sink, any_sink=True),
+        return_lse,
+        out,
+        lse,
     )
 
 
@@ -89,7 +92,9 @@ def _flash_attn_bwd(
     cute.leave_out(name, group, kv_postprocess_start=kv_postprocess_start, kv_postprocess_end=kv_postprocess_end)
     indices = cute.indices_of(flashmask_info, causal, name)
     cute.check_bare_mask(indices, q, k, causal, four_columns=True)
-    return cute.backward(cute.call(q, k, v, indices, causal, softmax_scale, learnable_sink), out, dout, lse)
+    return cute.backward(
+        cute.call(q, k, v, indices, causal, softmax_scale, learnable_sink, any_sink=True), out, dout, lse
+    )
 
 
 names.submodule(globals(), "fwd", _flash_attn_fwd=_flash_attn_fwd)

@@ -2,6 +2,7 @@
 
 from opmatrix.checks.attention import catalogue, contract, refusals, strategies
 from opmatrix.checks.attention.cases import Case
+from opmatrix.checks.attention.dropout import drops_weights
 from opmatrix.checks.attention.numerics import matches_reference, matches_reference_at_flag_2
 from opmatrix.checks.model import Suite, fixed, generated
 
@@ -11,6 +12,8 @@ SUITE = Suite(
         *(fixed(id, matches_reference, case) for id, case in catalogue.QUICK.items()),
         *(fixed(id, matches_reference, case, defect=defect) for id, (case, defect) in catalogue.DEFECTS.items()),
         fixed("fallback/flag-2", matches_reference_at_flag_2, Case(140, 140, "causal-document")),
+        fixed("options/dropout", drops_weights, Case(140, 64, "full", "aligned")),
+        fixed("options/dropout-unmasked", drops_weights, Case(70, 128, "none", "aligned", dim=128)),
         *refusals.CHECKS,
         *catalogue.AGAIN,
         catalogue.BROADCAST,

@@ -301,11 +301,11 @@ class Case:
     # Of the indices, and of block_mask.
     mask_layout: str = "contiguous"
     fused: str = "separate"
-    # The inputs that take no gradient.
+    # After backward, both passes run once more, and these inputs take no gradient.
     frozen: tuple[str, ...] = ()
     # The mask hides everything in one "batch" entry, or for one "head".
     idle: str = "nothing"
-    # After backward, the call is made once more on inputs that take no gradient.
+    # After backward, forward runs once more without gradients, and with the other choice of `lse`.
     inference: bool = False
     # Above 0, only that many rows are judged, and those beside a limit. The other rows have a cotangent of 0.
     sampled: int = 0
@@ -405,7 +405,8 @@ class Case:
         )
         _need(self.sink or not self.distant_sink, "distant_sink needs sink")
         _need(self.idle == "nothing" or self.family.draw, "idle needs a mask with indices")
-        _need({*TRAINED[: 3 + self.sink]} - {*self.frozen}, "not every input can be frozen: turn backward off")
+        _need({*TRAINED[: 3 + self.sink]} - {*self.frozen}, "not every input can be frozen: use inference")
+        _need(self.backward or not (self.frozen or self.inference), "frozen and inference need backward")
         _need(
             not (self.sampled and (self.sink or self.block_mask or self.dout_layout == "one-number")),
             "sampled does not go with sink, block_mask or a dout of one number",

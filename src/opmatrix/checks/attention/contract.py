@@ -74,7 +74,7 @@ _CLASSES: dict[str, list[Class]] = {
 }
 
 _OUTSIDE = {
-    "dropout, the seed arguments and training=False": "FA2 only, and random: options/dropout has one shape",
+    "dropout, the seed arguments and training=False": "FA2 only, and random: options/dropout* have one shape each",
     "rng_name, name": "they choose a random stream, and label a static graph",
     "group": "context parallelism needs several GPUs",
     "use_varlen, flash_attention, the facade and its padding of v, _flash_attn_fwd and _flash_attn_bwd": (
@@ -206,7 +206,7 @@ def contract(route: Route, on_cpu: bool = False) -> Contract:
         compiled=["dims", "mask", "group", "dtype", "sink", "deterministic"],
         outside=_OUTSIDE,
         # One query or one key leaves so little to get wrong that no other pair should depend on such a row.
-        rare=[*(("large", each) for each in classes["large"][1:]), ("queries", "1"), ("keys", "1")],
+        rare={"large": classes["large"][1:], "queries": ["1"], "keys": ["1"]},
     )
 
 

@@ -94,7 +94,7 @@ class Run:
         self.trial, self.inputs, self.case, self.route = trial, inputs, inputs.case, route
         self.prefix = f"{route.kernel} " if len(routes(trial.subject)) > 1 else ""
         self.tensors = tensors or self._placed()
-        self.wants_lse = self.case.lse
+        self.trains, self.wants_lse = self.case.backward, self.case.lse
         self.built_in: list[str] = []
 
     def judge(self) -> None:
@@ -106,24 +106,26 @@ class Run:
             self.compare(gradients)
             if case.deterministic:
                 self._judge_repeats({**first, **gradients})
+            if case.frozen and gradients:
+                self._judge_frozen()
             if case.inference:
-                self.compare(self.forward(inference=True))
+                self._judge_inference()
         self.time(with_backward=bool(gradients))
         # Last, so that FA4's known overflow there hides no other fault.
         if "lse" in first and self.inputs.far_below_sink.any():
             self._compare_lse(FAR_LSE, self._read("lse", first["lse"]), self.inputs.far_below_sink)
 
-    def forward(self, *, inference: bool = False, **keywords: Any) -> Results:
+    def forward(self, **keywords: Any) -> Results:
         """The output, and lse if the case asks for it and the subject can give it."""
         with taking(self.route, self.trial.subject, self.case.deterministic) as self.built_in:
-            results = self._forward(inference or not self.case.backward, keywords)
+            results = self._forward(keywords)
             self._judge_route()
         return results
 
     def backward(self, out: Tensor, *, keep: bool = False) -> Results:
         """There are no gradients in a case without backward, and from an implementation without one."""
         trial, inputs = self.trial, self.inputs
-        if not self.case.backward:
+        if not self.trains:
             return {}
         trial.bridge.soil(inputs.q.nbytes, inputs.k.nbytes, inputs.v.nbytes)
         try:
@@ -155,7 +157,7 @@ class Run:
     def time(self, *, with_backward: bool) -> None:
         if not self.trial.settings.benchmark:
             return
-        call = self._bound(not self.case.backward, {"return_softmax_lse": self.wants_lse or None})
+        call = self._bound({"return_softmax_lse": self.wants_lse or None})
         with taking(self.route, self.trial.subject, self.case.deterministic):
             self.trial.time(f"{self.prefix}forward", call)
             if with_backward:
@@ -175,13 +177,13 @@ class Run:
                 continue
             part = layouts.placed(array, case.layouts.get(name, case.mask_layout), is_mask=name not in case.layouts)
             (tensors[name],) = bridge.together([part], grad=grad, name=name)
-        return {name: tensor.detach() if name in case.frozen else tensor for name, tensor in tensors.items()}
+        return tensors
 
-    def _forward(self, inference: bool, keywords: dict[str, Any]) -> Results:
+    def _forward(self, keywords: dict[str, Any]) -> Results:
         reason = ""
         if self.wants_lse:
             try:
-                returned = self._call(inference, {**keywords, "return_softmax_lse": True})
+                returned = self._call({**keywords, "return_softmax_lse": True})
             except NotRun as declined:
                 reason = str(declined)
             else:
@@ -189,15 +191,14 @@ class Run:
                 self.trial.require(is_pair, f"expected [out, lse] for return_softmax_lse, got {_sketch(returned)}")
                 return {"out": returned[0], "lse": returned[1]}
         # Outside the handler, or the traceback of an error here would begin with the refusal.
-        out = self._call(inference, keywords)
+        out = self._call(keywords)
         if reason:
             self.wants_lse = False
             self.trial.leave_out("lse", reason)
         return {"out": out}
 
-    def _bound(self, inference: bool, keywords: dict[str, Any]) -> Callable[[], Any]:
-        case, function = self.case, self.trial.subject.value
-        tensors = {name: x.detach() if inference and case.backward else x for name, x in self.tensors.items()}
+    def _bound(self, keywords: dict[str, Any]) -> Callable[[], Any]:
+        case, tensors, function = self.case, self.tensors, self.trial.subject.value
         options = {
             **keywords,
             "causal": case.family.causal or None,
@@ -213,13 +214,13 @@ class Run:
 
         @functools.wraps(function)
         def call() -> Any:
-            with self.trial.bridge.module.no_grad() if inference else contextlib.nullcontext():
+            with contextlib.nullcontext() if self.trains else self.trial.bridge.module.no_grad():
                 return function(*arguments, **keywords)
 
         return call
 
-    def _call(self, inference: bool, keywords: dict[str, Any]) -> Any:
-        case, built_in, call = self.case, self.built_in, self._bound(inference, keywords)
+    def _call(self, keywords: dict[str, Any]) -> Any:
+        case, built_in, call = self.case, self.built_in, self._bound(keywords)
         self.trial.bridge.soil(self.inputs.dout.nbytes, 4 * case.batch * case.heads * case.queries)
         try:
             return self.trial.call(call)
@@ -237,7 +238,7 @@ class Run:
             raise
 
     def _gradients(self, out: Tensor, keep: bool = False) -> Results:
-        wanted = {*self.tensors} - {*self.case.frozen}
+        wanted = [name for name, tensor in self.tensors.items() if self.trial.bridge.has_gradient(tensor)]
         leaves = {name: self.tensors[source] for name, source in GRADIENTS.items() if source in wanted}
         gradients = self.trial.bridge.gradients(out, list(leaves.values()), self.tensors["dout"], keep=keep)
         return dict(zip(leaves, gradients, strict=True))
@@ -275,6 +276,20 @@ class Run:
         for _ in range(REPEATS):
             again = self.forward()
             self.compare_bits({**again, **self.backward(again["out"])}, first)
+
+    def _judge_frozen(self) -> None:
+        run = self._without_gradients(self.case.frozen)
+        results = run.forward()
+        run.compare({**results, **run.backward(results["out"])})
+
+    def _judge_inference(self) -> None:
+        run = self._without_gradients(TRAINED)
+        run.trains, run.wants_lse = False, not self.case.lse
+        run.compare(run.forward())
+
+    def _without_gradients(self, names: Sequence[str]) -> Run:
+        tensors = {name: tensor.detach() if name in names else tensor for name, tensor in self.tensors.items()}
+        return Run(self.trial, self.inputs, self.route, tensors)
 
     def _expected(self, exact: bool = False) -> Attention:
         return self.inputs.expected(self.case.alignment_matters and self.built_in[-1:] == ["FA2"], exact)
