@@ -212,7 +212,9 @@ class PaddleBridge(Bridge):
         return self.module.to_tensor(array, place=self.module.CPUPlace() if self.device == "cpu" else None)
 
     def _to_numpy(self, tensor: Tensor) -> Array:
-        return np.array(tensor.numpy(), order="C")
+        # numpy() copies all the memory that the tensor is a view of.
+        is_sliver = tensor.size and tensor._holder_size() > 2**26 + 16 * tensor.size
+        return np.array((tensor.contiguous().clone() if is_sliver else tensor).numpy(), order="C")
 
     def _with_gradient(self, tensor: Tensor) -> Tensor:
         tensor.stop_gradient = False

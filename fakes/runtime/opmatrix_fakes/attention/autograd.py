@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..tensors import to_numpy, to_tensor
 from .kernel import KERNELS, Kernel
 from .packed import Packed
 from .problem import Array, Problem
+from .transfer import to_numpy, to_tensor
 
 
 class Call:

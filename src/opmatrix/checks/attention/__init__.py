@@ -3,6 +3,7 @@
 from opmatrix.checks.attention import catalogue, contract, refusals, strategies
 from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.dropout import drops_weights
+from opmatrix.checks.attention.huge import copies_match
 from opmatrix.checks.attention.numerics import matches_reference, matches_reference_at_flag_2
 from opmatrix.checks.model import Suite, fixed, generated
 
@@ -20,5 +21,6 @@ SUITE = Suite(
         *contract.CHECKS,
         generated("generated/calls", matches_reference, Case, strategies.cases, quick=60, full=1000),
         *(fixed(id, matches_reference, case, profile="full") for id, case in catalogue.FULL.items()),
+        *(fixed(id, copies_match, copies, profile="full") for id, copies in catalogue.HUGE.items()),
     ],
 )

@@ -10,9 +10,9 @@ from typing import Any
 from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.inputs import Inputs
 from opmatrix.checks.attention.library import Route
-from opmatrix.checks.attention.numerics import Results, Run, matches_reference, on_each_route
+from opmatrix.checks.attention.numerics import Results, Run, matches_reference, named, on_each_route
 from opmatrix.checks.bridge import Array
-from opmatrix.checks.failures import CheckFailed, NotRun
+from opmatrix.checks.failures import NotRun
 from opmatrix.checks.trial import Trial
 
 # A fault of one call in a hundred is met 19 times in 20.
@@ -43,7 +43,7 @@ class Changes:
 def one_change_at_a_time(trial: Trial, changes: Changes) -> None:
     """A cache whose key lacks an option or a stride serves the wrong kernel."""
     for name, case in list(changes.calls())[: trial.settings.examples or None]:
-        with _named(name), contextlib.suppress(NotRun):
+        with named(name), contextlib.suppress(NotRun):
             matches_reference(trial, case)
 
 
@@ -57,7 +57,7 @@ def refilled(trial: Trial, case: Case) -> None:
             fresh = Run(trial, Inputs(case, trial.rng), route)
             for name, tensor in first.tensors.items():
                 trial.bridge.overwrite(tensor, fresh.tensors[name])
-            with _named(f"call {number} with the same tensors"):
+            with named(f"call {number} with the same tensors"):
                 Run(trial, fresh.inputs, route, first.tensors).judge()
 
     on_each_route(trial, [case], judge)
@@ -72,7 +72,7 @@ def overlapping(trial: Trial, cases: tuple[Case, ...]) -> None:
         for run, own in zip(runs, results, strict=True):
             own |= run.backward(own["out"])
         for number, (run, own) in enumerate(zip(runs, results, strict=True), 1):
-            with _named(f"call {number} of {len(runs)}"):
+            with named(f"call {number} of {len(runs)}"):
                 run.compare(own)
 
     on_each_route(trial, cases, judge)
@@ -87,7 +87,7 @@ def backward_twice(trial: Trial, case: Case) -> None:
         run = Run(trial, Inputs(case, trial.rng), route)
         results = run.forward()
         run.compare(run.backward(results["out"], keep=True))
-        with _named("the second backward pass"):
+        with named("the second backward pass"):
             run.compare({**results, **run.backward(results["out"])})
 
     on_each_route(trial, [case], judge)
@@ -101,7 +101,7 @@ def many_times(trial: Trial, case: Case) -> None:
         judged: dict[Run, dict[str, Array]] = {}
         for number in range(trial.settings.examples or MANY_CALLS):
             run = runs[number % _SETS]
-            with _named(f"call {number + 1}"):
+            with named(f"call {number + 1}"):
                 results = run.forward()
                 results |= run.backward(results["out"])
                 if case.deterministic and run in judged:
@@ -117,11 +117,3 @@ def _have_these_bits(trial: Trial, results: Results, judged: dict[str, Array] | 
     return judged is not None and all(
         trial.bridge.array(tensor, name).tobytes() == judged[name].tobytes() for name, tensor in results.items()
     )
-
-
-@contextlib.contextmanager
-def _named(call: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckFailed as failure:
-        raise CheckFailed(f"{call}: {failure.summary}", failure.detail, kind=failure.kind, data=failure.data) from None

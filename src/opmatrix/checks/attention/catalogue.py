@@ -7,6 +7,7 @@ from typing import Any
 
 from opmatrix.checks.attention import again
 from opmatrix.checks.attention.cases import FAMILIES, Case
+from opmatrix.checks.attention.huge import Copies
 from opmatrix.checks.attention.layouts import BROADCASTS, FUSED, LAYOUTS
 from opmatrix.checks.attention.numerics import FAR_LSE
 from opmatrix.checks.defects import Defect
@@ -184,4 +185,15 @@ FULL = {
     "production/heads-past-16-bits": Case(2, 3, "any-2", batch=257, heads=256, kv_heads=64, mask_heads=64),
     "production/dims-512": _square(1024, "causal-document", heads=2, dim=512),
     "production/dims-576-512": _square(1024, "causal-document", heads=2, dim=576, value_dim=512),
+}
+
+# Each has about 1.03 x 2^31 elements: in q and the output, in k and v, and in all of them with their gradients.
+HUGE = {
+    "huge/queries": Copies(Case(4100, 40, "any-2", batch=3, heads=4, dim=128, backward=False), "batch", 352),
+    "huge/keys": Copies(
+        Case(8, 131_072, "causal", "aimed", heads=3, kv_heads=3, dim=128, fused="v-in-k", backward=False), "head", 44
+    ),
+    "huge/training": Copies(
+        _square(32_768, "short-causal-documents", "aligned", heads=3, kv_heads=3, dim=128, sampled=256), "head", 176
+    ),
 }

@@ -23,6 +23,7 @@ BLOCK_MASK_TILE = 128
 RECOMPILE_LIMIT = 4096
 # The first release that takes all of _KERNEL_OPTIONS, and pads a head dimension to a power of two.
 _OLDEST_FUSED = "2.7"
+_MOST_PAIRS = 2**30
 _KERNEL_OPTIONS = {
     # PyTorch's own tiles and stages, with this mask's tensors beside them, exceed an H100's shared memory at 64 and
     # at 160 dimensions. These also compile faster.
@@ -53,6 +54,8 @@ def flashmask_attention(
         raise NotImplementedError(f"the fused kernel needs PyTorch {_OLDEST_FUSED}. Upgrade it, or add --device cpu")
     if fused and min(query.shape[3], value.shape[3]) < 16:
         raise NotImplementedError("FlexAttention's fused kernel needs head dimensions of 16 or more")
+    if batch * heads * queries * keys > _MOST_PAIRS:
+        raise NotImplementedError("create_block_mask would hold more than 2^30 query-key pairs at once")
     spans = _hidden_spans(query, keys, startend_row_indices, causal, window_size)
     tiles = (batch, 1, -(-queries // BLOCK_MASK_TILE), -(-keys // BLOCK_MASK_TILE))
     blocks = torch.ones(tiles, dtype=torch.int32, device=query.device) if block_mask is None else block_mask

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,8 +55,8 @@ Results = dict[str, Tensor]
 
 
 def matches_reference(trial: Trial, case: Case, ways: Sequence[Route] | None = None) -> None:
-    if case.sampled and (trial.subject.backend, trial.subject.device) == ("impl", "cpu"):
-        trial.need_memory(host=BYTES_OF_A_SCORE * case.batch * case.heads * case.queries * case.keys)
+    if case.sampled:
+        need_memory_for_scores(trial, case)
     inputs = functools.cache(lambda: Inputs(case, trial.rng))
     on_each_route(trial, [case], lambda route: Run(trial, inputs(), route).judge(), ways)
 
@@ -85,6 +85,20 @@ def on_each_route(
             trial.leave_out(route.kernel, str(reason))
     if not judged:
         raise NotRun("; ".join(trial.left_out[route.kernel] for route in ways))
+
+
+def need_memory_for_scores(trial: Trial, case: Case, copies: int = 1) -> None:
+    if (trial.subject.backend, trial.subject.device) == ("impl", "cpu"):
+        trial.need_memory(host=BYTES_OF_A_SCORE * copies * case.batch * case.heads * case.queries * case.keys)
+
+
+@contextlib.contextmanager
+def named(call: str) -> Iterator[None]:
+    """A failure in the block says which of several calls it belongs to."""
+    try:
+        yield
+    except CheckFailed as failure:
+        raise CheckFailed(f"{call}: {failure.summary}", failure.detail, kind=failure.kind, data=failure.data) from None
 
 
 class Run:
@@ -279,13 +293,15 @@ class Run:
 
     def _judge_frozen(self) -> None:
         run = self._without_gradients(self.case.frozen)
-        results = run.forward()
-        run.compare({**results, **run.backward(results["out"])})
+        with named(f"with {' and '.join(self.case.frozen)} frozen"):
+            results = run.forward()
+            run.compare({**results, **run.backward(results["out"])})
 
     def _judge_inference(self) -> None:
         run = self._without_gradients(TRAINED)
         run.trains, run.wants_lse = False, not self.case.lse
-        run.compare(run.forward())
+        with named("without gradients"):
+            run.compare(run.forward())
 
     def _without_gradients(self, names: Sequence[str]) -> Run:
         tensors = {name: tensor.detach() if name in names else tensor for name, tensor in self.tensors.items()}
