@@ -58,6 +58,7 @@ class Contract:
     `build(row, rng)` makes a case of a row, and may draw the values within each class.
     `compiled` names the parameters that choose a kernel: rows share as few sets of those as will do.
     `costly` lists, for some parameters, the classes that take long: rows have them no more often than they must.
+    `rare` lists classes whose rows are slow or tell little: all other pairs are covered without them.
     `outside` says what else upstream accepts, and why no case tries it.
     """
 
@@ -68,9 +69,10 @@ class Contract:
     compiled: Sequence[str] = ()
     outside: Mapping[str, str] = field(default_factory=dict)
     costly: Mapping[str, Collection[Class]] = field(default_factory=dict)
+    rare: Mapping[str, Collection[Class]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        named = {*self.compiled, *self.costly, *(name for rule in self.rules for name in rule.parameters)}
+        named = {*self.compiled, *self.costly, *self.rare, *(name for rule in self.rules for name in rule.parameters)}
         if unknown := sorted(named - set(self.classes)):
             raise ValueError(f"the contract of {self.function} has no parameter {', '.join(unknown)}")
 
@@ -80,6 +82,12 @@ class Contract:
 
     def with_rules(self, rules: Iterable[Rule]) -> Contract:
         return replace(self, rules=list(rules))
+
+    def without_rare(self) -> Contract:
+        rules = [
+            Rule("rare", lambda each, own=own: each not in own, "cost", (name,)) for name, own in self.rare.items()
+        ]
+        return replace(self, rules=[*rules, *self.rules], rare={})
 
     def without_declined(self, attempt: Callable[[Any], object]) -> Contract:
         """With a rule against each class for which `attempt(case)`, which must be cheap, raises NotRun."""
@@ -120,6 +128,10 @@ class Contract:
 
     def rows(self, rng: np.random.Generator, done: Sequence[Row] = ()) -> list[Row]:
         """Rows that, with those `done`, hold every pair that the rules allow. Another `rng` gives other triples."""
+        if self.rare:
+            rows = [*done, *self.without_rare().rows(rng, done)]
+            rows += self._for_the_rest(rows, [rows[i] for i in rng.permutation(len(rows))])
+            return rows[len(done) :]
         # Each row is filled in this order, which gives the fewest rows.
         names = sorted(self.classes, key=lambda name: (name not in self.compiled, -len(self.classes[name])))
         shuffled = {name: [self.classes[name][i] for i in rng.permutation(len(self.classes[name]))] for name in names}
@@ -165,14 +177,18 @@ class Contract:
         is_listing = False
         return (dict(zip(classes, row, strict=True)) for row in found)
 
-    def _for_the_rest(self, rows: Sequence[Row]) -> Iterator[Row]:
-        """The library stops at its first row that adds nothing, which may be early where rules leave little room."""
+    def _for_the_rest(self, rows: Sequence[Row], models: Sequence[Row] = ()) -> Iterator[Row]:
+        """The library stops at its first row that adds nothing, which may be early where rules leave little room.
+
+        What the missing pairs leave open is taken from one of the `models`, whose kernel is compiled already.
+        """
         covered = {pair for row in rows for pair in self.pairs_of(row)}
         missing = [dict(pair) for pair in self.pairs() if pair not in covered and self.completed(dict(pair))]
         while missing:
             chosen: Row = {}
-            for pair in missing:
-                if pair.items() <= (both := {**pair, **chosen}).items() and self.completed(both):
+            kernels = [{name: model[name] for name in self.compiled} for model in models]
+            for part in [*missing, *kernels]:
+                if part.items() <= (both := {**part, **chosen}).items() and both != chosen and self.completed(both):
                     chosen = both
             yield (row := self.completed(chosen) or {})
             missing = [pair for pair in missing if not pair.items() <= row.items()]

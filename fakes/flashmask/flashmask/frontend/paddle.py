@@ -53,7 +53,7 @@ def flashmask_attention(
     if startend_row_indices is not None:
         cute.check_indices(startend_row_indices, key, causal)
     cute.leave_out(f"{__name__}.flashmask_attention", group)
-    call = cute.call(query, key, value, startend_row_indices, causal, softmax_scale, learnable_sink)
+    call = cute.call(query, key, value, startend_row_indices, causal, softmax_scale, learnable_sink, any_sink=True)
     # Unlike flash_mask, it gives gradients to any of the inputs alone.
     out, lse = call.attend_natively()
     return [out, lse] if return_softmax_lse else out

@@ -89,7 +89,20 @@ def _stored(result: Any, buffer: Any, name: str) -> Any:
     return buffer
 
 
-def call(q: Any, k: Any, v: Any, indices: Any, causal: bool, scale: float | None, sink: Any) -> "Call":
+def _check_strides(operands: dict[str, Any], indices: Any) -> None:
+    """An operand whose last stride is not 1 is copied. The kernel trusts any other to lie on 16-byte steps."""
+    for name, x in operands.items():
+        steps = [stride for size, stride in zip(x.shape[:3], x.strides, strict=False) if size > 1]
+        if x.strides[3] == 1 and any(step % 8 for step in [x.data_ptr() // 2, *steps]):
+            raise NotModelled(f"FA4's kernel with a {name} that is not aligned to 16 bytes", "Pass a copy of it.")
+    if indices is not None and indices.shape[3] > 1 and indices.strides[3] != 1:
+        raise NotModelled("FA4's kernel with indices whose last stride is not 1", "Pass a contiguous copy of them.")
+
+
+def call(
+    q: Any, k: Any, v: Any, indices: Any, causal: bool, scale: float | None, sink: Any, *, any_sink: bool = False
+) -> "Call":
+    """With `any_sink`, as in flashmask, the sink need not be bfloat16."""
     from opmatrix_fakes.attention.autograd import Call
 
     major = paddle.cuda.get_device_capability()[0]
@@ -102,9 +115,14 @@ def call(q: Any, k: Any, v: Any, indices: Any, causal: bool, scale: float | None
     assert q.dtype == k.dtype == v.dtype, "inputs must have the same dtype"
     if sink is not None:
         assert list(sink.shape) == [heads], "learnable_sink needs one value for each query head"
-        assert sink.dtype == paddle.bfloat16, "learnable_sink must be bfloat16"
+        if any_sink:
+            floats = (paddle.float16, paddle.bfloat16, paddle.float32)
+            assert sink.dtype in floats, "learnable_sink must be float16, bfloat16 or float32"
+        else:
+            assert sink.dtype == paddle.bfloat16, "learnable_sink must be bfloat16"
     assert heads % k.shape[2] == 0, "num_head must be divisible by num_head_kv"
     assert dim % 8 == 0 and v.shape[3] % 8 == 0, "head_dim must be divisible by 8"
+    _check_strides({"q": q, "k": k, "v": v}, indices)
 
     kernel = "FA4" if major == 10 else "FA3"
     return Call(kernel, q, k, v, indices=indices, sink=sink, scale=dim**-0.5 if scale is None else scale, causal=causal)
