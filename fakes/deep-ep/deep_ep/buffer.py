@@ -106,6 +106,7 @@ class Buffer(BaseBuffer):
         from opmatrix_fakes.ep import low_latency
 
         self._check_queue_depth(num_max_dispatch_tokens_per_rank)
+        low_latency.add_waits(self._live_runtime(), "dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats)
         return low_latency.dispatch(
             self._live_runtime(),
             x,
@@ -138,6 +139,7 @@ class Buffer(BaseBuffer):
         if use_logfmt:
             raise NotModelled("deep_ep's LogFMT compression", "Pass use_logfmt=False.")
         self._check_queue_depth(handle[2])
+        low_latency.add_waits(self._live_runtime(), "combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
         return low_latency.combine(
             self._live_runtime(),
             x,

@@ -46,15 +46,16 @@ class Routing:
                 )
             if ((indices < -1) | (indices >= experts)).any():
                 raise UsageError(f"topk_idx of rank {rank} names no expert. Pass values from -1 to {experts - 1}.")
+        self._slots = np.array([np.bincount(each[each >= 0], minlength=experts) for each in self.topk_idx])
+        self._masks: dict[tuple[int, int], Array] = {}
 
     def layout(self, rank: int) -> Layout:
-        indices = self.topk_idx[self._checked(rank)]
-        in_rank = np.stack([self._sent(rank, to) for to in range(self.ranks)], axis=1)
+        in_rank = np.stack([self._sent(self._checked(rank), to) for to in range(self.ranks)], axis=1)
         nodes = [in_rank[:, first : first + RANKS_PER_NODE] for first in range(0, self.ranks, RANKS_PER_NODE)]
         return Layout(
             in_rank.sum(axis=0, dtype=np.int32),
             np.array([node.any(axis=1).sum() for node in nodes], np.int32) if len(nodes) > 1 else None,
-            np.array([(indices == expert).sum() for expert in range(self.experts)], np.int32),
+            self._slots[rank].astype(np.int32),
             in_rank,
         )
 
@@ -75,7 +76,7 @@ class Routing:
         """How many slots, on all ranks, chose each expert of `rank`, rounded up to `alignment`."""
         if alignment < 1:
             raise UsageError(f"alignment is {alignment}. Pass 1 or more.")
-        counts = [sum(int((indices == e).sum()) for indices in self.topk_idx) for e in self.experts_of(rank)]
+        counts = self._slots[:, self.experts_of(rank)].sum(axis=0).tolist()
         return [count + -count % alignment for count in counts]
 
     def combine(self, rank: int, returned: Sequence[Array], biases: Sequence[Array] = ()) -> Bounded:
@@ -102,6 +103,8 @@ class Routing:
         self._check_rows("rows", rows, [len(indices) for indices in self.topk_idx])
         return [
             np.concatenate([rows[source][self._choosers(source, expert)] for source in range(self.ranks)])
+            if self._slots[:, expert].any()
+            else rows[0][:0]
             for expert in self.experts_of(rank)
         ]
 
@@ -116,9 +119,9 @@ class Routing:
         self._check_rows("outputs", outputs, [n for to in range(self.ranks) for n in self.received_counts(to)])
         total = np.zeros((len(indices), outputs[0].shape[1]))
         magnitude = np.zeros_like(total)
-        for expert, rows in enumerate(outputs):
-            start = sum(len(self._choosers(source, expert)) for source in range(rank))
-            for row, (token, slot) in zip(rows[start:], np.argwhere(indices == expert), strict=False):
+        for expert in np.flatnonzero(self._slots[rank]).tolist():
+            rows = outputs[expert][self._slots[:rank, expert].sum() :]
+            for row, (token, slot) in zip(rows, np.argwhere(indices == expert), strict=False):
                 term = row.astype(np.float64) * float(topk_weights[token, slot])
                 total[token] += term
                 magnitude[token] += np.abs(term)
@@ -128,8 +131,9 @@ class Routing:
         return range(self._checked(rank) * self.local_experts, (rank + 1) * self.local_experts)
 
     def _sent(self, source: int, to: int) -> Array:
-        sent: Array = (self.topk_idx[source] // self.local_experts == to).any(axis=1)
-        return sent
+        if (source, to) not in self._masks:
+            self._masks[source, to] = (self.topk_idx[source] // self.local_experts == to).any(axis=1)
+        return self._masks[source, to]
 
     def _choosers(self, source: int, expert: int) -> Array:
         return np.argwhere(self.topk_idx[source] == expert)[:, 0]

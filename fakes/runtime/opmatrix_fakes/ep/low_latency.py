@@ -121,6 +121,13 @@ def next_combine_buffer(runtime: Runtime, handle: tuple[Any, ...]) -> Tensor:
     return runtime.combine_buffer
 
 
+def add_waits(runtime: Runtime, name: str, waits: Tensor | None) -> None:
+    """A real kernel adds the clock cycles that it waited for each rank. The fake counts one."""
+    if waits is not None:
+        check_tensor(name, waits, (runtime.ranks,), "int64")
+        _write(waits, to_numpy(waits) + 1)
+
+
 def quantise(x: Array, per_token: bool, round_scale: bool, use_ue8m0: bool) -> list[Array]:
     """E4M3 codes, and a scale for each group of channels, in the kernel's float32 steps."""
     channels = x.shape[1] if per_token else CHANNELS
@@ -191,15 +198,14 @@ def _begin(
 ) -> Array:
     """The checks that dispatch and combine share."""
     require(runtime.low_latency, "the Buffer was made with low_latency_mode=True")
-    require(hidden in runtime.flavour.low_latency_hidden, f"hidden is one of {runtime.flavour.low_latency_hidden}")
+    sizes, most = runtime.flavour.low_latency_hidden, runtime.flavour.low_latency_top_k
+    require(hidden in sizes, f"Unsupported hidden: hidden is one of {sizes}")
     require(tokens <= max_tokens, f"the {tokens} tokens fit num_max_dispatch_tokens_per_rank")
     require(experts > 0 and experts % runtime.ranks == 0, "num_experts is a positive multiple of num_ranks")
     require(not waits_twice, "async_finish and return_recv_hook exclude each other")
     _require_room(runtime, max_tokens, hidden, experts)
     indices = read_indices(topk_idx, experts, tokens)
-    require(
-        indices.shape[1] <= runtime.flavour.low_latency_top_k, f"top-k is at most {runtime.flavour.low_latency_top_k}"
-    )
+    require(indices.shape[1] <= most, f"num_topk <= kNumMaxTopK: top-k is at most {most}")
     survive(not runtime.dirty, "after normal-mode traffic, call clean_low_latency_buffer first")
     return indices
 

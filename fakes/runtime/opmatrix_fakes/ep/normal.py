@@ -1,5 +1,6 @@
 """Normal mode: a token goes once to each rank that has any of its experts, and comes back as a plain sum."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from .layout import check_tensor, read_indices
 
 MAX_LOCAL_EXPERTS = 128
 MAX_TOP_K = 32
+COMBINE_WARPS = 23
 # A TMA copy moves half a row and an 8-byte barrier through 8,192 bytes of shared memory.
 TMA_ROW_LIMIT = 2 * (8192 - 8)
 
@@ -76,7 +78,9 @@ def dispatch_again(runtime: Runtime, x: Tensor | tuple[Tensor, Tensor], handle: 
     _, _, in_rank = _read_handle(runtime, handle, config)
     require(len(in_rank) == len(columns["x"]), "x has as many tokens as the dispatch that made the handle")
     _require_room(runtime, config, columns)
-    return _as_payload(send_rows(runtime, "cached dispatch", columns, in_rank))
+    received = send_rows(runtime, "cached dispatch", columns, in_rank)
+    # After num_worst_tokens, the handle has that many rows.
+    return _as_payload({name: padded(rows, max(len(rows), handle[3].shape[0])) for name, rows in received.items()})
 
 
 def combine(
@@ -94,6 +98,8 @@ def combine(
     for bias in biases:
         check_tensor("bias", bias, (len(in_rank), x.shape[1]), "bfloat16")
     _require_room(runtime, config, columns)
+    if runtime.flavour.copies_with_tma:
+        _require_moving_queues(config, in_rank)
 
     spans = zip([0, *ends[:-1]], ends, strict=True)
     parcels = [{name: rows[start:end] for name, rows in columns.items()} for start, end in spans]
@@ -149,7 +155,8 @@ def _read_payload(runtime: Runtime, x: Tensor | tuple[Tensor, Tensor]) -> Column
         require(columns["x"].itemsize == 1, "x is FP8 when it comes with scales")
         lenient = runtime.flavour.any_scales
         types = ("float32", "int32") if lenient else ("float32",)
-        check_tensor("the scales of x", scales, (data.shape[0], None), *types, strided=lenient)
+        is_flat = not lenient and getattr(scales, "ndim", 2) == 1
+        check_tensor("the scales of x", scales, (data.shape[0], None)[: 2 - is_flat], *types, strided=lenient)
         columns["scales"] = to_numpy(scales)
     return columns
 
@@ -198,8 +205,16 @@ def _require_room(runtime: Runtime, config: Config, columns: Columns) -> None:
         )
 
 
+def _require_moving_queues(config: Config, in_rank: Array) -> None:
+    """No slot is freed until each receiving warp has had its first token, so all of those must fit at once."""
+    length = max(1, -(-len(in_rank) // count_channels(config)))
+    firsts = (in_rank[start : start + min(length, COMBINE_WARPS)] for start in range(0, len(in_rank), length))
+    needed = max((int(first.sum(axis=0).max()) for first in firsts), default=0)
+    survive(needed <= config._nvl_slots, f"this combine needs num_max_nvl_chunked_recv_tokens >= {needed}")
+
+
 def _row_bytes(rows: Array) -> int:
-    return int(rows.shape[1] * rows.itemsize)
+    return math.prod(rows.shape[1:]) * rows.itemsize
 
 
 def _describe(call: str, columns: Columns) -> str:

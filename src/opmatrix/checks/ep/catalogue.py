@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from opmatrix.checks.contracts import Contract
 from opmatrix.checks.defects import Defect
-from opmatrix.checks.ep import low_latency, normal, numerics, refusals, strategies
+from opmatrix.checks.ep import contract, large, low_latency, normal, numerics, refusals, strategies
 from opmatrix.checks.ep.cases import LowLatency, Normal, Oversized
-from opmatrix.checks.ep.library import Body, on_ranks
-from opmatrix.checks.model import Check, fixed, generated
+from opmatrix.checks.ep.library import RANKS_ON_A_NODE, Body, on_ranks
+from opmatrix.checks.model import Check, fixed, generated, pairwise
+from opmatrix.checks.subject import Subject
 from opmatrix.checks.target import Profile
 
 ISSUES = "https://github.com/deepseek-ai/DeepEP/issues"
@@ -38,12 +41,23 @@ NORMAL = {
     "bias": Normal(biases=1, pattern="holes"),
     "two-biases": Normal(biases=2),
     "worst-tokens": Normal(worst_tokens=True, pattern="holes"),
+    "training": Normal(
+        tokens=(0, 30, 11),
+        unchosen=(-1,),
+        local_experts=128,
+        top_k=8,
+        hidden=384,
+        payload="fp8",
+        backward_hidden=384,
+        set_num_sms=24,
+    ),
 }
 LOW_LATENCY = {
     "bf16": LowLatency(spare=4),
     "fp8": LowLatency(payload="fp8"),
     "minus-one": LowLatency(pattern="holes", payload="fp8"),
     "sent-nowhere": LowLatency(pattern="nowhere"),
+    "all-ranks-empty": LowLatency(tokens=(0,), payload="fp8"),
     "unequal-ranks": LowLatency(tokens=(1, 12, 5)),
     "one-expert": LowLatency(tokens=(8,), pattern="one-expert"),
     "top-8": LowLatency(top_k=8, tokens=(3,), hidden=7168),
@@ -69,6 +83,12 @@ OTHERS: dict[str, tuple[Body, Any]] = {
 # Each takes seconds on a CPU, so the quick profile has them for two ranks only.
 HEAVY: dict[str, tuple[Body, Any]] = {
     "normal/queues-wrap": (normal.round_trips, Normal(tokens=(3000,), pattern="crowded", top_k=2)),
+    "again/normal": (normal.round_trips, Normal(tokens=(23, 4), pattern="holes", rounds=3, repeats=300)),
+    "again/low-latency-bf16": (low_latency.round_trips, LowLatency(tokens=(4, 1), top_k=3, rounds=3, repeats=150)),
+    "again/low-latency-fp8": (
+        low_latency.round_trips,
+        LowLatency(tokens=(2, 3), top_k=2, payload="fp8", hook=True, rounds=3, repeats=150),
+    ),
     "layer/decode": (numerics.decode, LowLatency(tokens=(5, 3), pattern="holes", hook=True)),
     # With more experts for each of so many tokens, the combine could meet the race of report 700.
     "reports/427-crowded-experts": (low_latency.round_trips, LowLatency(tokens=(508, 60), pattern="crowded", top_k=1)),
@@ -80,6 +100,16 @@ FULL: dict[str, tuple[Body, Any]] = {
     "production/decode": (
         low_latency.round_trips,
         LowLatency(tokens=(128,), local_experts=32, top_k=8, hidden=7168, payload="fp8", hook=True),
+    ),
+}
+# Each has a tensor of more than 2^31 elements. More ranks would add nothing but memory.
+LARGE: dict[str, tuple[Body, Any]] = {
+    "large/dispatch": (large.dispatch, large.Large(tokens=(131_500,), hidden=16352, payload="fp8-alone")),
+    "large/combine": (large.combine, large.Large(tokens=(263_000,), hidden=8176)),
+    "large/combine-few-rows": (large.combine, large.Large(tokens=(263_000,), hidden=8176, others_stay=False)),
+    "large/low-latency": (
+        low_latency.round_trips,
+        LowLatency(tokens=(24,), capacity=508, local_experts=272, top_k=8, hidden=8192, payload="fp8"),
     ),
 }
 WIDE_ROWS = Oversized(hidden=8192, tokens=(3,))
@@ -99,7 +129,13 @@ COMBINE_RACE = Defect(
     providers=("old", "new", "standalone"),
 )
 # Eight ranks are slow on a laptop, so there the quick profile has only these for them.
-QUICK_ON_A_FULL_NODE = {"normal/random", "normal/unequal-ranks", "normal/fp8", "low-latency/minus-one"}
+QUICK_ON_A_FULL_NODE = {
+    "normal/random",
+    "normal/unequal-ranks",
+    "normal/fp8",
+    "normal/training",
+    "low-latency/minus-one",
+}
 
 
 def checks_for(ranks: int, *, sample: bool = False, again: bool = False) -> Iterator[Check]:
@@ -113,9 +149,16 @@ def checks_for(ranks: int, *, sample: bool = False, again: bool = False) -> Iter
         made = fixed(f"{prefix}/{name}", on_ranks(ranks, body), case, profile=profile, **options)
         return replace(made, quick_on_gpus=quick and not made.fakes_only)
 
-    def explored(name: str, body: Body, kind: type, cases: Callable[[int], Any]) -> Check:
+    def explored(name: str, body: Body, kind: type, cases: Callable[[int, Subject], Any]) -> Check:
         id, examples = f"{prefix}/generated/{name}", max(10, 60 // ranks)
-        made = generated(id, on_ranks(ranks, body), kind, lambda subject: cases(ranks), quick=examples, full=200)
+        made = generated(id, on_ranks(ranks, body), kind, partial(cases, ranks), quick=examples, full=200)
+        return replace(made, profile="full" if sample else "quick", quick_on_gpus=True)
+
+    def paired(name: str, body: Body, kind: type, of: Callable[[int, Subject], Contract]) -> Check:
+        def narrowed(subject: Subject) -> Contract:
+            return contract.for_pairs(of(ranks, subject), ranks, subject)
+
+        made = pairwise(f"{prefix}/pairs/{name}", on_ranks(ranks, body), kind, narrowed)
         return replace(made, profile="full" if sample else "quick", quick_on_gpus=True)
 
     yield from (check(f"normal/{name}", normal.round_trips, case) for name, case in NORMAL.items())
@@ -126,7 +169,13 @@ def checks_for(ranks: int, *, sample: bool = False, again: bool = False) -> Iter
     yield explored("normal", normal.round_trips, Normal, strategies.normal_cases)
     yield explored("low-latency", low_latency.round_trips, LowLatency, strategies.low_latency_cases)
     yield from (check(name, body, case, quick=ranks == 2) for name, (body, case) in HEAVY.items())
+    if ranks <= RANKS_ON_A_NODE:
+        yield paired("normal", normal.round_trips, Normal, contract.normal)
+        # After the others that share one low-latency buffer.
+        yield paired("low-latency", low_latency.round_trips, LowLatency, contract.low_latency)
     yield from (check(name, body, case, quick=False) for name, (body, case) in FULL.items())
+    if ranks == 2:
+        yield from (check(name, body, case, quick=False) for name, (body, case) in LARGE.items())
     if again:
         yield check("reports/722-hidden-8192", refusals.hidden_8192, WIDE_ROWS, fakes_only=f"it traps ({ISSUES}/722)")
     else:

@@ -7,11 +7,14 @@ import dataclasses
 import functools
 import gc
 import inspect
+import math
 import os
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from opmatrix.checks.ep.cases import LowLatency
+from opmatrix.checks.bridge import Array, Tensor
+from opmatrix.checks.ep.cases import LOW_LATENCY_HIDDEN, LowLatency
 from opmatrix.checks.failures import CheckFailed, NotRun
 from opmatrix.checks.subject import Subject, open_subject
 from opmatrix.checks.target import Settings, Target
@@ -20,13 +23,15 @@ from opmatrix.child.rank_worker import LeftEarly
 from opmatrix.child.ranks import JoinedRanks, RankError, Ranks, RanksBeside, launched_ranks
 
 # A real buffer is slow to make, so each rank keeps one of each kind, with room for the largest usual case.
-_LARGEST_ROW_BYTES = 2 * 8192
-_USUAL_LOW_LATENCY = (256, 7168)
+USUAL_ROW_BYTES = 2 * 8192
+_USUAL_LOW_LATENCY_ELEMENTS = 2**25
+# Below this, ranks do not ask each other whether they have the memory.
+_LITTLE_MEMORY = 2**30
 # Every version of Paddle's built-in has a low-latency kernel for this size, and few have one for 2048.
-_BUILT_IN_HIDDEN = 7168
+BUILT_IN_HIDDEN = 7168
 RANKS_ON_A_NODE = 8
 _QUEUE_PAIRS_ACROSS_NODES = 24
-_buffers: dict[str, tuple[object, Any]] = {}
+_buffers: dict[str, tuple[Any, Any]] = {}
 
 # The ranks give up first, so that the result names the one that stalled.
 _SHARE_OF_TIMEOUT = 0.8
@@ -34,11 +39,17 @@ _SHARE_OF_TIMEOUT = 0.8
 _opened = contextlib.ExitStack()
 
 
-def forget_buffers() -> None:
+def forget_buffers(*kinds: str) -> None:
     """A real buffer's destructor is collective, so it must run now, and not whenever a rank's collector does."""
-    if _buffers:
-        _buffers.clear()
+    forgotten = [weakref.ref(_buffers.pop(kind)[1]) for kind in kinds or list(_buffers) if kind in _buffers]
+    if any(buffer() is not None for buffer in forgotten):
         gc.collect()
+
+
+def is_built_in(subject: Subject) -> bool:
+    """Whether the Buffer has the signatures of Paddle's own, and not the fork's."""
+    method = getattr(subject.function("Buffer"), "low_latency_dispatch", None)
+    return method is not None and "expertwise_scale" in inspect.signature(method).parameters
 
 
 class Rank:
@@ -49,6 +60,8 @@ class Rank:
         self.count: int = group.world_size
         self.mismatch: CheckFailed | None = None
         self.stages_passed = 0
+        self._inputs: list[tuple[str, Tensor, Array]] = []
+        self._results: list[tuple[str, Tensor, Array]] = []
 
     @contextlib.contextmanager
     def judging(self) -> Iterator[None]:
@@ -60,6 +73,51 @@ class Rank:
                 raise
             self.mismatch = self.mismatch or failure
         self.stages_passed += self.mismatch is None
+
+    def tensor(
+        self, name: str, array: Array, *, offset: bool = False, strides: Sequence[int] = (), is_input: bool = True
+    ) -> Tensor:
+        """An input is held. An offset is the least that a kernel allows: 16 bytes for rows, else one element."""
+        strides = strides or [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
+        start = offset * (16 // array.itemsize if name in ("x", "bias", "out") else 1)
+        tensor = self.trial.bridge.strided(array, strides, start=start, name=name)
+        if is_input:
+            self._inputs.append((f"input {name} after the call", tensor, array))
+        return tensor
+
+    def hold(self, name: str, result: Tensor) -> Array:
+        """The result's bits, which later calls must leave alone."""
+        array = self.trial.bridge.array(result, name)
+        self._results.append((f"{name} after later calls", result, array))
+        return array
+
+    def release(self, *, results_only: bool = False) -> None:
+        """Require that all that is held still has its bits."""
+        held, self._results = self._results, []
+        if not results_only:
+            held, self._inputs = [*self._inputs, *held], []
+        with self.judging():
+            for name, tensor, array in held:
+                self.trial.exact(name, tensor, array, bits=True)
+
+    def need_memory(self, *, host: float, device: float) -> None:
+        """`host` is for all ranks together, and `device` for each GPU. All ranks decide alike, or some would wait."""
+        import paddle.distributed
+
+        if max(host, device) < _LITTLE_MEMORY:
+            return
+        reasons: list[str] = []
+        mine = ""
+        try:
+            self.trial.need_memory(
+                host=host / math.ceil(self.count / RANKS_ON_A_NODE),
+                device=device * (self.trial.subject.device == "gpu"),
+            )
+        except NotRun as reason:
+            mine = str(reason)
+        paddle.distributed.all_gather_object(reasons, mine, self.group)
+        if any(reasons):
+            raise NotRun(max(reasons))
 
     def call(self, owner: Any, name: str, *arguments: Any, results: int = 0, **options: Any) -> Any:
         """Call a method, which must give a tuple of `results` if that is not 0."""
@@ -90,16 +148,14 @@ class Rank:
 
     @property
     def is_built_in(self) -> bool:
-        return self.takes("low_latency_dispatch", "expertwise_scale")
+        return is_built_in(self.trial.subject)
 
     def fitted(self, case: Any) -> Any:
         """The case, with a hidden size that this build compiles in place of the default one."""
         is_default = isinstance(case, LowLatency) and case.hidden == LowLatency.hidden
         if is_default and self.trial.subject.backend != "fake" and self.is_built_in:
-            # A typed case may be too large at that size.
-            with contextlib.suppress(ValueError):
-                case = dataclasses.replace(case, hidden=_BUILT_IN_HIDDEN)
-                self.trial.note(hidden=case.hidden)
+            case = dataclasses.replace(case, hidden=BUILT_IN_HIDDEN)
+            self.trial.note(hidden=case.hidden)
         return case
 
     def nvl_bytes(self) -> int:
@@ -120,11 +176,39 @@ class Rank:
             )
         return _buffers["normal"][1]
 
+    def own_buffer(self, configs: Sequence[Any], row_bytes: int) -> Any:
+        """A new buffer for normal mode, as small as the size hints allow."""
+        forget_buffers(*([] if self.count > RANKS_ON_A_NODE else ["own"]))
+        nvl = self._size_hint("get_nvl_buffer_size_hint", configs, row_bytes)
+        rdma = self.rdma_bytes() and self._size_hint("get_rdma_buffer_size_hint", configs, row_bytes)
+        _buffers["own"] = None, self.trial.call(self.buffer_class, self.group, nvl, rdma)
+        return _buffers["own"][1]
+
+    def configs(self) -> list[Any]:
+        """The defaults of dispatch and of combine."""
+        names = ("get_dispatch_config", "get_combine_config")
+        return [self.call(self.buffer_class, name, self.count) for name in names]
+
+    @contextlib.contextmanager
+    def using_sms(self, count: int) -> Iterator[None]:
+        """The setting belongs to the class, so it would outlive the case."""
+        if not count:
+            yield
+            return
+        before = self.method(self.buffer_class, "num_sms")
+        self.call(self.buffer_class, "set_num_sms", count)
+        try:
+            yield
+        finally:
+            self.buffer_class.set_num_sms(before)
+
     def low_latency_buffer(self, max_tokens: int, hidden: int, experts: int, *, mixed: bool = False) -> Any:
         """A clean buffer. A `mixed` one serves normal mode too, as FastDeploy's does."""
         self.method(self.buffer_class, "low_latency_dispatch")
         # Some builds want exactly one queue pair for each local expert.
-        shapes, queue_pairs = [(max_tokens, hidden), _USUAL_LOW_LATENCY], experts // self.count
+        queue_pairs, widest = experts // self.count, max(LOW_LATENCY_HIDDEN)
+        usual = min(512 if self.count <= RANKS_ON_A_NODE else 256, _USUAL_LOW_LATENCY_ELEMENTS // queue_pairs // widest)
+        shapes = [(max_tokens, hidden), (usual, widest)]
         if mixed and self.count > RANKS_ON_A_NODE:
             # Across nodes, normal mode refuses 2 GiB of RDMA buffer, and traps without a queue pair for each SM.
             shapes, queue_pairs = shapes[:1], max(queue_pairs, _QUEUE_PAIRS_ACROSS_NODES)
@@ -156,10 +240,8 @@ class Rank:
         is_forbidden = os.environ.get("NVSHMEM_DISABLE_P2P", "")[:1].lower() not in ("", "0", "n", "f")
         return {option: False} if is_forbidden and self.takes("__init__", option) else {}
 
-    def _size_hint(self, hint: str) -> int:
-        names = ("get_dispatch_config", "get_combine_config")
-        configs = [self.call(self.buffer_class, name, self.count) for name in names]
-        return int(max(self.call(config, hint, _LARGEST_ROW_BYTES, self.count) for config in configs))
+    def _size_hint(self, hint: str, configs: Sequence[Any] = (), row_bytes: int = USUAL_ROW_BYTES) -> int:
+        return int(max(self.call(config, hint, row_bytes, self.count) for config in configs or self.configs()))
 
 
 Body = Callable[[Rank, Any], object]

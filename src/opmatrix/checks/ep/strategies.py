@@ -1,16 +1,34 @@
-"""Routings from Hypothesis. It chooses every token's experts, so a failure shrinks to a token or two."""
+"""Any case of a contract, or one in which Hypothesis chooses every token's experts and can shrink to a token or two."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from hypothesis import strategies as st
 
+from opmatrix.checks.ep import contract
 from opmatrix.checks.ep.cases import LowLatency, Normal
+from opmatrix.checks.ep.library import RANKS_ON_A_NODE
+from opmatrix.checks.subject import Subject
+
+
+def normal_cases(ranks: int, subject: Subject) -> st.SearchStrategy[Normal]:
+    spelled = _spelled_normal(ranks)
+    return spelled | contract.normal(ranks, subject).strategy() if ranks <= RANKS_ON_A_NODE else spelled
+
+
+def low_latency_cases(ranks: int, subject: Subject) -> st.SearchStrategy[LowLatency]:
+    """Another number of experts would need another buffer, which restarts NVSHMEM."""
+    if ranks > RANKS_ON_A_NODE:
+        return _spelled_low_latency(ranks)
+    whole = contract.low_latency(ranks, subject)
+    one_buffer = replace(whole, classes={**whole.classes, "experts": whole.classes["experts"][:1]})
+    return _spelled_low_latency(ranks) | one_buffer.strategy()
 
 
 @st.composite
-def normal_cases(draw: st.DrawFn, ranks: int) -> Normal:
+def _spelled_normal(draw: st.DrawFn, ranks: int) -> Normal:
     local_experts = draw(st.integers(1, 6))
     return Normal(
         **draw(_routings(ranks, local_experts, most_tokens=12)),
@@ -23,8 +41,7 @@ def normal_cases(draw: st.DrawFn, ranks: int) -> Normal:
 
 
 @st.composite
-def low_latency_cases(draw: st.DrawFn, ranks: int) -> LowLatency:
-    # Another number of experts would need another buffer, which restarts NVSHMEM.
+def _spelled_low_latency(draw: st.DrawFn, ranks: int) -> LowLatency:
     routing = draw(_routings(ranks, LowLatency.local_experts, most_tokens=8))
     waits = draw(st.sampled_from(["in the call", "hook", "event"]))
     return LowLatency(
