@@ -13,6 +13,7 @@ Parcel = TypeVar("Parcel")
 
 # Gloo has no all-to-all in Paddle. Small loads go to everyone in one step; large ones would fill the memory that way.
 SMALL_LOAD_BYTES = 2**20
+FIRST_STEP_BYTES = 2**16
 
 
 def exchange(runtime: Runtime, call: str, parcels: Sequence[Parcel]) -> list[Parcel]:
@@ -26,8 +27,7 @@ def exchange(runtime: Runtime, call: str, parcels: Sequence[Parcel]) -> list[Par
         )
     outgoing = [b"" if rank == runtime.rank else pickle.dumps(parcel) for rank, parcel in enumerate(parcels)]
     load_or_size = outgoing if sum(map(len, outgoing)) <= SMALL_LOAD_BYTES else max(map(len, outgoing))
-    gathered: list[Any] = []
-    paddle.distributed.all_gather_object(gathered, (call, load_or_size), runtime.group)
+    gathered = _gather(runtime, (call, load_or_size))
     for rank, (other_call, _) in enumerate(gathered):
         survive(other_call == call, f"rank {runtime.rank} is in {call}, but rank {rank} is in {other_call}")
     arrived = []
@@ -39,6 +39,24 @@ def exchange(runtime: Runtime, call: str, parcels: Sequence[Parcel]) -> list[Par
 
 def meet(runtime: Runtime, call: str) -> None:
     exchange(runtime, call, [None] * runtime.ranks)
+
+
+def _gather(runtime: Runtime, message: Any) -> list[Any]:
+    """As all_gather_object, which takes two steps and many operations even for a few bytes."""
+    data = pickle.dumps(message)
+    frames = _gather_bytes(runtime, len(data).to_bytes(8, "little") + data[:FIRST_STEP_BYTES], 8 + FIRST_STEP_BYTES)
+    longest = max(int.from_bytes(frame[:8], "little") for frame in frames)
+    if longest > FIRST_STEP_BYTES:
+        return [pickle.loads(frame) for frame in _gather_bytes(runtime, data, longest)]
+    return [pickle.loads(frame[8:]) for frame in frames]
+
+
+def _gather_bytes(runtime: Runtime, data: bytes, size: int) -> list[memoryview]:
+    """Each rank's bytes, padded to `size`, which pickle ignores."""
+    gathered = paddle.empty([runtime.ranks * size], "uint8")
+    mine = paddle.to_tensor(np.frombuffer(data.ljust(size), np.uint8))
+    paddle.distributed.stream.all_gather(gathered, mine, runtime.group)
+    return [frame.data for frame in gathered.numpy().reshape(runtime.ranks, size)]
 
 
 def _scatter(runtime: Runtime, source: int, outgoing: list[bytes], size: int) -> bytes:

@@ -171,10 +171,6 @@ class Normal(Traffic):
     def row_bytes(self) -> int:
         return self.hidden * element_bytes(self.first_payload)
 
-    @property
-    def combine_hidden(self) -> int:
-        return round_up(self.hidden, 8)
-
 
 class Oversized(Normal):
     """For the one case that is meant to trap."""

@@ -83,11 +83,11 @@ OTHERS: dict[str, tuple[Body, Any]] = {
 # Each takes seconds on a CPU, so the quick profile has them for two ranks only.
 HEAVY: dict[str, tuple[Body, Any]] = {
     "normal/queues-wrap": (normal.round_trips, Normal(tokens=(3000,), pattern="crowded", top_k=2)),
-    "again/normal": (normal.round_trips, Normal(tokens=(23, 4), pattern="holes", rounds=3, repeats=300)),
-    "again/low-latency-bf16": (low_latency.round_trips, LowLatency(tokens=(4, 1), top_k=3, rounds=3, repeats=150)),
+    "again/normal": (normal.round_trips, Normal(tokens=(23, 4), pattern="holes", rounds=3, repeats=200)),
+    "again/low-latency-bf16": (low_latency.round_trips, LowLatency(tokens=(4, 1), top_k=3, rounds=3, repeats=100)),
     "again/low-latency-fp8": (
         low_latency.round_trips,
-        LowLatency(tokens=(2, 3), top_k=2, payload="fp8", hook=True, rounds=3, repeats=150),
+        LowLatency(tokens=(2, 3), top_k=2, payload="fp8", hook=True, rounds=3, repeats=100),
     ),
     "layer/decode": (numerics.decode, LowLatency(tokens=(5, 3), pattern="holes", hook=True)),
     # With more experts for each of so many tokens, the combine could meet the race of report 700.

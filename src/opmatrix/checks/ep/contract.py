@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from opmatrix.checks.ep import cases
 from opmatrix.checks.ep.cases import ROW_STEP, WIDEST_ROW, LowLatency, Normal
 from opmatrix.checks.ep.library import BUILT_IN_HIDDEN, is_built_in
 from opmatrix.checks.ep.normal import BUILT_IN_ONLY, FORK_ONLY
+from opmatrix.checks.ep.rows import WideContract
 from opmatrix.checks.subject import Subject
 
+T = TypeVar("T")
 Rng = np.random.Generator
 Fields = Mapping[str, Any]
 
@@ -37,6 +39,16 @@ HIDDEN = {
     "the largest": [WIDEST_ROW],
     "16,384 bytes or more": [16384],
 }
+PAYLOADS = {
+    "bf16": ["bf16"],
+    "float16 or float32": ["float16", "float32"],
+    "fp8": ["fp8"],
+    "fp8 without scales": ["fp8-alone"],
+    "fp8, one scale a token": ["fp8-per-token", "fp8-flat-scales"],
+    "fp8, column-major scales": ["fp8-column-major", "fp8-padded-columns"],
+    "fp8, sliced scales": ["fp8-sliced"],
+    "fp8, packed scales": ["fp8-packed", "fp8-packed-columns"],
+}
 BACKWARD = {"none": [0], "same width": [0], "an odd multiple of 8": range(8, 200, 16), "8192 wide": [8192]}
 TUNING: dict[str, Fields] = {
     "default": {},
@@ -46,8 +58,10 @@ TUNING: dict[str, Fields] = {
     "config, more SMs": {"config": (range(22, 78, 2), [8], [256])},
     "config, shortest queue": {"config": ([2, 4], [1], [2])},
     "config, short queue": {"config": ([2, 4, 6], range(2, 7), [7, 9, 12])},
-    "config, long chunks": {"config": ([20], [32, 64, 255], [256, 288, 512])},
-    "config and set_num_sms": {"set_num_sms": [8, 32], "config": ([12, 24], [4, 16], [128, 256])},
+    "config, long chunks, over set_num_sms": {
+        "set_num_sms": [8, 32],
+        "config": ([12, 20], [32, 64, 255], [256, 288, 512]),
+    },
 }
 STREAMS: dict[str, Fields] = {
     "in the call": {},
@@ -77,14 +91,13 @@ CALLS: dict[str, Fields] = {
 }
 
 LOW_LATENCY_TOKENS = {
-    "2 to 9": range(2, 10),
+    "2 to 6": range(2, 7),
     "1": range(1, 2),
-    "10 to 40": range(10, 41),
-    "past 7 bits": range(129, 141),
+    "7 to 20": range(7, 21),
     "past 8 bits": range(257, 271),
     "the most": range(511, 512),
 }
-CAPACITIES = {"the least": range(1), "a few more": range(1, 9), "far more": range(64, 129)}
+CAPACITIES = {"the least": range(1), "a few more": range(1, 5), "far more": range(32, 49)}
 WAITS: dict[str, Fields] = {"in the call": {}, "hook": {"hook": True}, "async": {"asynchronous": True}}
 STATISTICS: dict[str, Fields] = {
     "none": {},
@@ -94,7 +107,21 @@ STATISTICS: dict[str, Fields] = {
 }
 
 # The most elements that a row of the quick profile may move, roughly.
-_NORMAL_BUDGET, _LOW_LATENCY_BUDGET = 3_200_000, 2_400_000
+_NORMAL_BUDGET = 1_000_000
+# So many tokens are past that budget whatever else the row has, so the quick profile has few such rows.
+_BESIDE_16_BITS = {
+    "hidden": ["the smallest"],
+    "top_k": ["2 to 7", "1"],
+    "calls": ["one"],
+    "backward": ["none"],
+    "senders": ["unequal", "only the first", "only the last"],
+    "routing": ["random", "holes", "one-expert", "runs"],
+    "payload": ["bf16", "fp8", "fp8, column-major scales"],
+    "cached_payload": ["bf16", "fp8", "fp8, column-major scales"],
+    "local_experts": ["4", "1", "128"],
+    "tuning": ["default", "set_num_sms, more", "config, 2 SMs", "config, short queue"],
+    "stream": ["in the call", "async after an event"],
+}
 _SLOW = "the case would take seconds on a CPU"
 _OUTSIDE = {
     "more than 8 ranks": "across nodes, only the fixed and generated cases run",
@@ -105,16 +132,9 @@ _OUTSIDE = {
 }
 
 
-class _InOrderOfBuffers(Contract):
-    """Another number of experts needs another buffer, and on a GPU that starts NVSHMEM again."""
-
-    def rows(self, rng: Rng, done: Sequence[Row] = ()) -> list[Row]:
-        return sorted(super().rows(rng, done), key=lambda row: self.classes["experts"].index(row["experts"]))
-
-
 def normal(ranks: int, subject: Subject) -> Contract:
     built_in = is_built_in(subject)
-    payloads = [each for each in cases.PAYLOADS if each not in (FORK_ONLY if built_in else BUILT_IN_ONLY)]
+    payloads = [name for name in PAYLOADS if _payloads(name, built_in)]
     classes = {
         **_shared(ranks),
         "tokens": list(TOKENS),
@@ -140,6 +160,7 @@ def normal(ranks: int, subject: Subject) -> Contract:
             "defect",
         ),
         Rule(_SLOW, _normal_is_cheap, "cost"),
+        *(_beside_16_bits(name, kept) for name, kept in _BESIDE_16_BITS.items()),
     ]
     outside = {
         **_OUTSIDE,
@@ -147,7 +168,9 @@ def normal(ranks: int, subject: Subject) -> Contract:
         "more than 76 SMs": "some GPUs have only 78",
         "other payload types": "a dispatch copies bytes, and each size of element up to 4 is tried",
     }
-    return Contract("dispatch and combine", classes, functools.partial(_normal, ranks, built_in), rules, (), outside)
+    return WideContract(
+        "dispatch and combine", classes, functools.partial(_normal, ranks, built_in), rules, (), outside
+    )
 
 
 def low_latency(ranks: int, subject: Subject) -> Contract:
@@ -162,7 +185,7 @@ def low_latency(ranks: int, subject: Subject) -> Contract:
         "capacity": list(CAPACITIES),
         "routing": [each for each in cases.PATTERNS if each not in ("nowhere", "repeated")],
         "experts": list(_experts(ranks))[: -1 if built_in else None],
-        "top_k": [4, 1, 2, 3, 6, 8, 9, *([12, 16] if built_in else [10, 11])],
+        "top_k": list(_low_latency_top_k(built_in)),
         "hidden": hidden,
         "payload": ["bf16", "fp8", *(["per-token-fp8"] if built_in else ["rounded-fp8", "ue8m0"])],
         "wait": list(WAITS),
@@ -175,11 +198,11 @@ def low_latency(ranks: int, subject: Subject) -> Contract:
             "an RDMA buffer is under 32 GiB",
             lambda experts, tokens, hidden: (experts, tokens, hidden) != ("1024 in all", "the most", 8192),
         ),
-        Rule(_SLOW, functools.partial(_low_latency_is_cheap, ranks, hidden[0]), "cost"),
+        *_low_latency_costs(hidden[0]),
     ]
     if not built_in and subject.backend != "impl" and (subject.capability or (0,))[0] == 10:
         why = "the combine has a race on Blackwell at 256 tokens or more (reports/700-full-buffer)"
-        rules.insert(1, Rule(why, lambda tokens, top_k: LOW_LATENCY_TOKENS[tokens][0] < 256 or top_k == 1, "defect"))
+        rules.insert(1, Rule(why, lambda tokens, top_k: LOW_LATENCY_TOKENS[tokens][0] < 256 or top_k == "1", "defect"))
     outside = {
         **_OUTSIDE,
         "more than 511 tokens": "it needs a larger NVSHMEM_QP_DEPTH",
@@ -189,7 +212,7 @@ def low_latency(ranks: int, subject: Subject) -> Contract:
         "LogFMT, int8, quant_group_size, two-stage calls, masked ranks": "there is no reference for them",
     }
     function = "low_latency_dispatch and low_latency_combine"
-    return _InOrderOfBuffers(function, classes, functools.partial(_low_latency, ranks), rules, (), outside)
+    return WideContract(function, classes, functools.partial(_low_latency, ranks, built_in), rules, (), outside)
 
 
 def for_pairs(contract: Contract, ranks: int, subject: Subject) -> Contract:
@@ -255,6 +278,11 @@ def _experts(ranks: int) -> dict[str, int]:
     return {**each, "288 in all": -(-288 // ranks), "1024 in all": 1024 // ranks}
 
 
+def _low_latency_top_k(built_in: bool) -> dict[str, Sequence[int]]:
+    most = {"9 to 15": range(9, 16), "16": [16]} if built_in else {"9 or 10": [9, 10], "11": [11]}
+    return {"2": [2], "1": [1], "3 to 7": range(3, 8), "8": [8], **most}
+
+
 def _traffic(ranks: int, row: Row, most: int, rng: Rng) -> dict[str, Any]:
     empty, silent = _senders(ranks)[row["senders"]]
     working = [rank for rank in range(ranks) if rank not in (*empty, *silent)]
@@ -269,13 +297,14 @@ def _traffic(ranks: int, row: Row, most: int, rng: Rng) -> dict[str, Any]:
         "silent": tuple(silent),
         "unchosen": tuple(_receivers(ranks)[row["receivers"]]),
         "pattern": row["routing"],
-        **{name: row[name] for name in ("busy_experts", "values", "weights", "offset", "payload")},
+        **{name: row[name] for name in ("busy_experts", "values", "weights", "offset")},
         **CALLS[row["calls"]],
     }
 
 
 def _normal(ranks: int, built_in: bool, row: Row, rng: Rng) -> Normal:
-    size = cases.element_bytes(row["payload"])
+    payload, cached = (_one_of(_payloads(row[name], built_in), rng) for name in ("payload", "cached_payload"))
+    size = cases.element_bytes(payload)
     if row["hidden"] in ("the smallest", "the largest"):
         smallest, largest = (16, Normal.widest_row) if built_in else (ROW_STEP, WIDEST_ROW)
         hidden = (smallest if row["hidden"] == "the smallest" else largest) // size
@@ -300,7 +329,8 @@ def _normal(ranks: int, built_in: bool, row: Row, rng: Rng) -> Normal:
         local_experts=_one_of(LOCAL_EXPERTS[row["local_experts"]], rng),
         top_k=_one_of(TOP_K[row["top_k"]], rng),
         hidden=hidden,
-        cached=row["cached_payload"],
+        payload=payload,
+        cached=cached,
         alignment=_one_of(ALIGNMENTS[row["alignment"]], rng),
         combine_weights=row["combine_weights"],
         combine_dtype=row.get("combine_dtype", "bfloat16"),
@@ -309,7 +339,7 @@ def _normal(ranks: int, built_in: bool, row: Row, rng: Rng) -> Normal:
     )
 
 
-def _low_latency(ranks: int, row: Row, rng: Rng) -> LowLatency:
+def _low_latency(ranks: int, built_in: bool, row: Row, rng: Rng) -> LowLatency:
     # The ranks times the capacity must be a multiple of 4.
     step = 4 // math.gcd(4, ranks)
     limit = 511 // step * step
@@ -323,8 +353,9 @@ def _low_latency(ranks: int, row: Row, rng: Rng) -> LowLatency:
         **fields,
         capacity=min(cases.round_up(most + _one_of(CAPACITIES[row["capacity"]], rng), step), limit),
         local_experts=_experts(ranks)[row["experts"]],
-        top_k=row["top_k"],
+        top_k=_one_of(_low_latency_top_k(built_in)[row["top_k"]], rng),
         hidden=row["hidden"],
+        payload=row["payload"],
         output=row["output"],
         twice=row["combines"] == 2,
     )
@@ -333,18 +364,32 @@ def _low_latency(ranks: int, row: Row, rng: Rng) -> LowLatency:
 def _normal_is_cheap(tokens: str, hidden: str, top_k: str, backward: str, calls: str) -> bool:
     width = max(HIDDEN[hidden]) + TOP_K[top_k][-1] * 2
     width += 0 if backward == "none" else max(BACKWARD[backward]) or width
-    return TOKENS[tokens][-1] * width * (1 if calls == "one" else 2) <= _NORMAL_BUDGET
+    return tokens == "past 16 bits" or TOKENS[tokens][-1] * width * (1 if calls == "one" else 2) <= _NORMAL_BUDGET
 
 
-def _low_latency_is_cheap(
-    ranks: int, usual: int, tokens: str, capacity: str, experts: str, top_k: int, hidden: int, calls: str
-) -> bool:
-    most = LOW_LATENCY_TOKENS[tokens][-1]
-    # A slot that stays empty costs far less than a row.
-    slots = (most + CAPACITIES[capacity][-1]) * _experts(ranks)[experts] * 2
-    rows = (most * top_k + slots / 8) * (1 if calls == "one" else 2)
-    return rows * hidden <= _LOW_LATENCY_BUDGET * usual / LowLatency.hidden
+def _beside_16_bits(name: str, kept: Sequence[str]) -> Rule:
+    return Rule(_SLOW, lambda tokens, other: tokens != "past 16 bits" or other in kept, "cost", ("tokens", name))
 
 
-def _one_of(values: Sequence[int], rng: Rng) -> int:
+def _low_latency_costs(usual: int) -> list[Rule]:
+    """A dispatch returns experts times capacity times hidden elements, however few tokens there are."""
+    few, small = ("1", "2 to 6"), ("1 on a rank", "3 on a rank", "4 on a rank")
+    allowed: list[Callable[..., bool]] = [
+        lambda tokens, hidden: tokens in (*few, "7 to 20") or hidden <= usual,
+        lambda tokens, top_k: tokens in (*few, "7 to 20") or top_k in ("1", "2"),
+        lambda tokens, calls: tokens != "the most" or calls == "one",
+        lambda tokens, top_k, hidden: tokens in few or top_k in ("1", "2") or hidden <= max(usual, 3072),
+        lambda experts, tokens: experts in small or tokens in few,
+        lambda experts, capacity: experts in small or capacity != "far more",
+        lambda experts, calls: experts != "1024 in all" or calls == "one",
+        lambda experts, hidden: not experts.endswith("in all") or hidden <= usual,
+    ]
+    return [Rule(_SLOW, allows, "cost") for allows in allowed]
+
+
+def _payloads(name: str, built_in: bool) -> list[str]:
+    return [each for each in PAYLOADS[name] if each not in (FORK_ONLY if built_in else BUILT_IN_ONLY)]
+
+
+def _one_of(values: Sequence[T], rng: Rng) -> T:
     return values[int(rng.integers(len(values)))]

@@ -43,6 +43,9 @@ def round_trips(rank: Rank, case: Normal, buffer: Any = None) -> None:
             trips[turn % case.rounds].repeat()
         rank.release()
         trips[0].time()
+        # A step refers to its trip, and a cycle would keep the tensors and the buffer until the next collection.
+        for trip in trips:
+            trip.steps.clear()
 
 
 def laid_out(rank: Rank, buffer: Any, routing: Routing, topk_idx: Tensor, **stream: Any) -> tuple[dict[str, Any], Any]:

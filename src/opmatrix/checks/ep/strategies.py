@@ -1,4 +1,4 @@
-"""Any case of a contract, or one in which Hypothesis chooses every token's experts and can shrink to a token or two."""
+"""A case of a contract, or one in which Hypothesis chooses every token's experts and can shrink to a token or two."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from opmatrix.checks.contracts import Contract
 from opmatrix.checks.ep import contract
 from opmatrix.checks.ep.cases import LowLatency, Normal
 from opmatrix.checks.ep.library import RANKS_ON_A_NODE
@@ -14,17 +15,22 @@ from opmatrix.checks.subject import Subject
 
 
 def normal_cases(ranks: int, subject: Subject) -> st.SearchStrategy[Normal]:
-    spelled = _spelled_normal(ranks)
-    return spelled | contract.normal(ranks, subject).strategy() if ranks <= RANKS_ON_A_NODE else spelled
+    if ranks > RANKS_ON_A_NODE:
+        return _spelled_normal(ranks)
+    return _spelled_normal(ranks) | _beginning(contract.normal(ranks, subject), tokens=3)
 
 
 def low_latency_cases(ranks: int, subject: Subject) -> st.SearchStrategy[LowLatency]:
-    """Another number of experts would need another buffer, which restarts NVSHMEM."""
     if ranks > RANKS_ON_A_NODE:
         return _spelled_low_latency(ranks)
-    whole = contract.low_latency(ranks, subject)
-    one_buffer = replace(whole, classes={**whole.classes, "experts": whole.classes["experts"][:1]})
-    return _spelled_low_latency(ranks) | one_buffer.strategy()
+    # Another number of experts would need another buffer, which restarts NVSHMEM.
+    return _spelled_low_latency(ranks) | _beginning(contract.low_latency(ranks, subject), tokens=3, experts=1)
+
+
+def _beginning(whole: Contract, **counts: int) -> st.SearchStrategy[Any]:
+    """Only the first classes of these parameters. Many tokens are slow to shrink, and are left to the pairs."""
+    classes = {name: each[: counts.get(name)] for name, each in whole.classes.items()}
+    return replace(whole, classes=classes).strategy()
 
 
 @st.composite
