@@ -19,6 +19,8 @@ ARRIVED = "np.concatenate([parcel[name] for parcel in arrived])"
 ADD = "total[in_rank[:, rank]] += rows.astype(np.float32)"
 WEIGHTED = "weights[token, slot] * row.astype(np.float32)"
 PER_TOKEN = "scales, factors = amax, PER_TOKEN_PEAK / amax"
+SCALES = 'columns["scales"] = to_numpy(scales)'
+COMBINED = "    if weights is None:\n        return to_tensor(combined), None"
 CHOSEN = "np.nonzero(indices == expert)[0] for"
 
 BUGS = [
@@ -184,5 +186,99 @@ BUGS = [
         "to_numpy(running_counts) + arrays[0]",
         "arrays[0]",
         "low-latency/running-counts",
+    ),
+    # From public reports, and from what PaddleFleet and upstream's own tests do.
+    normal(
+        "the tail of a row that is no multiple of 256 is lost",
+        "    return total.astype(",
+        "    if returned[0].dtype.name == 'bfloat16':\n        total[:, total.shape[1] // 256 * 256 :] = 0\n"
+        "    return total.astype(",
+        "normal/training",
+    ),
+    normal(
+        "column-major scales are read as row-major",
+        SCALES,
+        f"{SCALES}.T.reshape(scales.shape) if scales.strides[0] == 1 else to_numpy(scales)",
+        "pairs/normal",
+    ),
+    normal(
+        "a second combine finds its handle used up",
+        COMBINED,
+        f"    handle[5].fill_(handle[5].max() + 1) if len(in_rank) else None\n"
+        f"    combined[:1] = 0 if to_numpy(handle[5]).any() else combined[:1]\n{COMBINED}",
+        "normal/training",
+    ),
+    normal(
+        "a combine knows only the default ten channels",
+        COMBINED,
+        f"    combined[-1:] = combined[-1:] if count_channels(config) == 10 else 0\n{COMBINED}",
+        "pairs/normal",
+    ),
+    normal(
+        "a dispatch knows only the default queue",
+        "    counts = align_counts(",
+        "    received['x'][config._nvl_slots :] = 0 if config._nvl_slots < 256 else received['x'][config._nvl_slots :]\n"
+        "    counts = align_counts(",
+        "pairs/normal",
+    ),
+    low_latency(
+        "a stray write behind out",
+        "    _write(combined, poisoned(",
+        "    if out is not None and tokens:\n"
+        "        import ctypes; ctypes.memset(out.data_ptr() + 2 * tokens * hidden, 0, 16)\n"
+        "    _write(combined, poisoned(",
+        "low-latency/out",
+    ),
+    normal(
+        "a stray read behind the weights",
+        "    _require_room(runtime, config, columns)\n\n    tallies",
+        "    if topk_idx is not None and tokens:\n"
+        "        import ctypes; behind = topk_weights.data_ptr() + columns['weights'].nbytes\n"
+        "        columns['weights'] = columns['weights'] + 0 * ctypes.c_float.from_address(behind).value\n"
+        "    _require_room(runtime, config, columns)\n\n    tallies",
+        "normal/random",
+    ),
+    normal(
+        "token numbers wrap at 16 bits",
+        "rows[wanted] for name",
+        "rows[np.flatnonzero(wanted) % 2**16] for name",
+        "pairs/normal",
+    ),
+    Bug(
+        "expert numbers wrap at 8 bits",
+        "opmatrix_fakes/ep/normal.py",
+        "indices - first_expert, -1)",
+        "indices % 256 - first_expert, -1)",
+        first="4-ranks/normal/training",
+    ),
+    normal(
+        "a dispatch returns memory that the next one reuses",
+        '    data = to_tensor(columns["x"])\n',
+        '    data = to_tensor(columns["x"])\n'
+        "    earlier = vars(wire).get('earlier', data)\n"
+        "    if earlier.shape == data.shape and earlier.dtype == data.dtype and columns['x'].size:\n"
+        "        earlier.copy_(data, True)\n"
+        "    wire.earlier = data\n",
+        "pairs/normal",
+    ),
+    normal(
+        "one combine in 150 is off by one bit",
+        COMBINED,
+        "    runtime.combines = vars(runtime).get('combines', 0) + 1\n"
+        "    combined.view(np.uint8)[-1:, 0] ^= runtime.combines % 150 == 0\n" + COMBINED,
+        "again/normal",
+    ),
+    low_latency(
+        "one late low-latency combine is off by one bit",
+        "    total = weigh(by_expert, indices, to_numpy(topk_weights))",
+        "    total = weigh(by_expert, indices, to_numpy(topk_weights))\n"
+        "    total.view(np.uint16)[-1:, 0] ^= runtime.low_latency_calls == 151",
+        "again/low-latency-bf16",
+    ),
+    low_latency(
+        "the slots past the eighth are dropped",
+        "np.argwhere(indices >= 0)",
+        "np.argwhere(indices[:, :8] >= 0)",
+        "pairs/low-latency",
     ),
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -108,13 +108,14 @@ STATISTICS: dict[str, Fields] = {
 
 # The most elements that a row of the quick profile may move, roughly.
 _NORMAL_BUDGET = 1_000_000
+_UNEVEN = ["unequal", "only the first", "only the last"]
 # So many tokens are past that budget whatever else the row has, so the quick profile has few such rows.
 _BESIDE_16_BITS = {
     "hidden": ["the smallest"],
     "top_k": ["2 to 7", "1"],
     "calls": ["one"],
     "backward": ["none"],
-    "senders": ["unequal", "only the first", "only the last"],
+    "senders": _UNEVEN,
     "routing": ["random", "holes", "one-expert", "runs"],
     "payload": ["bf16", "fp8", "fp8, column-major scales"],
     "cached_payload": ["bf16", "fp8", "fp8, column-major scales"],
@@ -160,7 +161,7 @@ def normal(ranks: int, subject: Subject) -> Contract:
             "defect",
         ),
         Rule(_SLOW, _normal_is_cheap, "cost"),
-        *(_beside_16_bits(name, kept) for name, kept in _BESIDE_16_BITS.items()),
+        *_only_beside("tokens", ["past 16 bits"], _BESIDE_16_BITS),
     ]
     outside = {
         **_OUTSIDE,
@@ -198,7 +199,7 @@ def low_latency(ranks: int, subject: Subject) -> Contract:
             "an RDMA buffer is under 32 GiB",
             lambda experts, tokens, hidden: (experts, tokens, hidden) != ("1024 in all", "the most", 8192),
         ),
-        *_low_latency_costs(hidden[0]),
+        *_low_latency_costs(hidden),
     ]
     if not built_in and subject.backend != "impl" and (subject.capability or (0,))[0] == 10:
         why = "the combine has a race on Blackwell at 256 tokens or more (reports/700-full-buffer)"
@@ -274,7 +275,7 @@ def _receivers(ranks: int) -> dict[str, Sequence[int]]:
 
 def _experts(ranks: int) -> dict[str, int]:
     """288 are more than a GPU has SMs, and what upstream's own test takes."""
-    each = {f"{count} on a rank": count for count in (4, 1, 3, 32)}
+    each = {f"{count} on a rank": count for count in (4, 1, 3, 16)}
     return {**each, "288 in all": -(-288 // ranks), "1024 in all": 1024 // ranks}
 
 
@@ -367,24 +368,25 @@ def _normal_is_cheap(tokens: str, hidden: str, top_k: str, backward: str, calls:
     return tokens == "past 16 bits" or TOKENS[tokens][-1] * width * (1 if calls == "one" else 2) <= _NORMAL_BUDGET
 
 
-def _beside_16_bits(name: str, kept: Sequence[str]) -> Rule:
-    return Rule(_SLOW, lambda tokens, other: tokens != "past 16 bits" or other in kept, "cost", ("tokens", name))
+def _only_beside(name: str, slow: Sequence[str], kept: Mapping[str, Sequence[Any]]) -> Iterator[Rule]:
+    """In the quick profile, slow classes meet only some classes of these parameters, and so need few rows."""
+
+    def allows(others: Sequence[Any], own: str, other: Any) -> bool:
+        return own not in slow or other in others
+
+    return (Rule(_SLOW, functools.partial(allows, each), "cost", (name, other)) for other, each in kept.items())
 
 
-def _low_latency_costs(usual: int) -> list[Rule]:
+def _low_latency_costs(hidden: Sequence[int]) -> Iterator[Rule]:
     """A dispatch returns experts times capacity times hidden elements, however few tokens there are."""
-    few, small = ("1", "2 to 6"), ("1 on a rank", "3 on a rank", "4 on a rank")
-    allowed: list[Callable[..., bool]] = [
-        lambda tokens, hidden: tokens in (*few, "7 to 20") or hidden <= usual,
-        lambda tokens, top_k: tokens in (*few, "7 to 20") or top_k in ("1", "2"),
-        lambda tokens, calls: tokens != "the most" or calls == "one",
-        lambda tokens, top_k, hidden: tokens in few or top_k in ("1", "2") or hidden <= max(usual, 3072),
-        lambda experts, tokens: experts in small or tokens in few,
-        lambda experts, capacity: experts in small or capacity != "far more",
-        lambda experts, calls: experts != "1024 in all" or calls == "one",
-        lambda experts, hidden: not experts.endswith("in all") or hidden <= usual,
-    ]
-    return [Rule(_SLOW, allows, "cost") for allows in allowed]
+    few = ["2 to 6", "1"]
+    narrow = {"hidden": hidden[:2], "routing": ["random", "holes", "one-expert", "runs"], "senders": _UNEVEN}
+    yield from _only_beside("tokens", ["past 8 bits", "the most"], {**narrow, "top_k": ["2", "1"], "calls": ["one"]})
+    yield from _only_beside("experts", ["16 on a rank"], {"tokens": few, "capacity": ["the least", "a few more"]})
+    yield from _only_beside("experts", ["288 in all", "1024 in all"], {"tokens": few, "hidden": hidden[:2]})
+    yield from _only_beside("experts", ["288 in all"], {"capacity": ["the least", "a few more"]})
+    yield from _only_beside("experts", ["1024 in all"], {**narrow, "capacity": ["the least"], "calls": ["one"]})
+    yield Rule(_SLOW, lambda tokens, top_k, hidden: tokens in few or top_k in ("2", "1") or hidden <= 4096, "cost")
 
 
 def _payloads(name: str, built_in: bool) -> list[str]:

@@ -24,7 +24,7 @@ DISTINCT_BATCHES = 3
 _HIDDEN_OF_EVERY_FORK = (2048, 2560, 4096, 5120, 6144, 7168, 8192)
 _TOP_K_OF_EVERY_BUILD = 9
 # A larger x of a combine is not kept for a second look.
-_MOST_ELEMENTS_HELD = 2**22
+_MOST_ELEMENTS_HELD = 2**20
 _RUNNING_COUNTS = "cumulative_local_expert_recv_stats"
 _PAYLOAD_OPTIONS: dict[str, dict[str, Any]] = {
     "rounded-fp8": {"round_scale": True},

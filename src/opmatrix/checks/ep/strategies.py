@@ -17,18 +17,18 @@ from opmatrix.checks.subject import Subject
 def normal_cases(ranks: int, subject: Subject) -> st.SearchStrategy[Normal]:
     if ranks > RANKS_ON_A_NODE:
         return _spelled_normal(ranks)
-    return _spelled_normal(ranks) | _beginning(contract.normal(ranks, subject), tokens=3)
+    return _spelled_normal(ranks) | _beginning(contract.normal(ranks, subject), tokens=3, calls=1, backward=3)
 
 
 def low_latency_cases(ranks: int, subject: Subject) -> st.SearchStrategy[LowLatency]:
     if ranks > RANKS_ON_A_NODE:
         return _spelled_low_latency(ranks)
     # Another number of experts would need another buffer, which restarts NVSHMEM.
-    return _spelled_low_latency(ranks) | _beginning(contract.low_latency(ranks, subject), tokens=3, experts=1)
+    return _spelled_low_latency(ranks) | _beginning(contract.low_latency(ranks, subject), tokens=3, calls=1, experts=1)
 
 
 def _beginning(whole: Contract, **counts: int) -> st.SearchStrategy[Any]:
-    """Only the first classes of these parameters. Many tokens are slow to shrink, and are left to the pairs."""
+    """Only the first classes of these parameters. The slow ones are left to the pairs."""
     classes = {name: each[: counts.get(name)] for name, each in whole.classes.items()}
     return replace(whole, classes=classes).strategy()
 
