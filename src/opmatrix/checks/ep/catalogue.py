@@ -41,16 +41,6 @@ NORMAL = {
     "bias": Normal(biases=1, pattern="holes"),
     "two-biases": Normal(biases=2),
     "worst-tokens": Normal(worst_tokens=True, pattern="holes"),
-    "training": Normal(
-        tokens=(0, 30, 11),
-        unchosen=(-1,),
-        local_experts=128,
-        top_k=8,
-        hidden=384,
-        payload="fp8",
-        backward_hidden=384,
-        set_num_sms=24,
-    ),
 }
 LOW_LATENCY = {
     "bf16": LowLatency(spare=4),
@@ -69,6 +59,21 @@ LOW_LATENCY = {
     "rounded-scales": LowLatency(payload="rounded-fp8"),
     "ue8m0": LowLatency(payload="ue8m0"),
     "running-counts": LowLatency(running_counts=True, rounds=2),
+}
+# Across nodes, other kernels run, with other limits.
+ON_ONE_NODE = {
+    "training": Normal(
+        tokens=(0, 30, 11),
+        unchosen=(-1,),
+        local_experts=128,
+        top_k=8,
+        hidden=384,
+        payload="fp8",
+        backward_hidden=384,
+        set_num_sms=24,
+    ),
+    "column-major-scales": Normal(payload="fp8-column-major", cached="fp8-packed-columns", hidden=1024),
+    "short-queues": Normal(tokens=(90, 41), config=(4, 3, 7)),
 }
 OTHERS: dict[str, tuple[Body, Any]] = {
     "buffer/both-modes": (numerics.both_modes, LowLatency()),
