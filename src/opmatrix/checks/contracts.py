@@ -1,4 +1,4 @@
-"""What a function accepts, as classes of values and rules between them, and few calls that hold every legal pair."""
+"""What a function accepts, as classes of values and rules between them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import inspect
 import itertools
 import operator
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -57,8 +56,8 @@ class Contract:
 
     `build(row, rng)` makes a case of a row, and may draw the values within each class.
     `compiled` names the parameters that choose a kernel: rows share as few sets of those as will do.
-    `costly` lists, for some parameters, the classes that take long: rows have them no more often than they must.
-    `rare` lists classes whose rows are slow or tell little: all other pairs are covered without them.
+    `costly` lists, for some parameters, classes that are slow or tell little: the other pairs do without them.
+    `in_order` names a parameter that is slow to change from one case to the next.
     `outside` says what else upstream accepts, and why no case tries it.
     """
 
@@ -69,10 +68,10 @@ class Contract:
     compiled: Sequence[str] = ()
     outside: Mapping[str, str] = field(default_factory=dict)
     costly: Mapping[str, Collection[Class]] = field(default_factory=dict)
-    rare: Mapping[str, Collection[Class]] = field(default_factory=dict)
+    in_order: str = ""
 
     def __post_init__(self) -> None:
-        named = {*self.compiled, *self.costly, *self.rare, *(name for rule in self.rules for name in rule.parameters)}
+        named = {*self.compiled, *self.costly, *(name for rule in self.rules for name in rule.parameters)}
         if unknown := sorted(named - set(self.classes)):
             raise ValueError(f"the contract of {self.function} has no parameter {', '.join(unknown)}")
 
@@ -83,11 +82,9 @@ class Contract:
     def with_rules(self, rules: Iterable[Rule]) -> Contract:
         return replace(self, rules=list(rules))
 
-    def without_rare(self) -> Contract:
-        rules = [
-            Rule("rare", lambda each, own=own: each not in own, "cost", (name,)) for name, own in self.rare.items()
-        ]
-        return replace(self, rules=[*rules, *self.rules], rare={})
+    def without_costly(self) -> Contract:
+        rules = [Rule("", lambda each, own=own: each not in own, "cost", (name,)) for name, own in self.costly.items()]
+        return self.with_rules([*rules, *self.rules])
 
     def without_declined(self, attempt: Callable[[Any], object]) -> Contract:
         """With a rule against each class for which `attempt(case)`, which must be cheap, raises NotRun."""
@@ -107,6 +104,22 @@ class Contract:
 
     def completed(self, chosen: Row) -> Row | None:
         """A simple row that has these classes and obeys every rule. None if there is none."""
+        # Most parameters are in no rule, so the same question comes thousands of times.
+        ruled = tuple((name, chosen[name]) for name in self._ruled if name in chosen)
+        if ruled not in self._answers:
+            self._answers[ruled] = self._search(dict(ruled))
+        row = self._answers[ruled]
+        return row and {**row, **chosen}
+
+    @functools.cached_property
+    def _ruled(self) -> list[str]:
+        return [name for name in self.classes if any(name in rule.parameters for rule in self.rules)]
+
+    @functools.cached_property
+    def _answers(self) -> dict[tuple[tuple[str, Class], ...], Row | None]:
+        return {}
+
+    def _search(self, chosen: Row) -> Row | None:
         row = {**self.simplest, **chosen}
         broken = [
             [name for name in rule.parameters if name not in chosen] for rule in self.rules if not rule.holds(row)
@@ -115,7 +128,7 @@ class Contract:
             return row
         if not (free := min(broken, key=len)):
             return None
-        return next(filter(None, (self.completed({**chosen, free[0]: each}) for each in self.classes[free[0]])), None)
+        return next(filter(None, (self._search({**chosen, free[0]: each}) for each in self.classes[free[0]])), None)
 
     def pairs_of(self, row: Row) -> Iterator[Pair]:
         return itertools.combinations([(name, row[name]) for name in self.classes], 2)
@@ -125,25 +138,6 @@ class Contract:
         for one, other in itertools.combinations(self.classes, 2):
             for first, second in itertools.product(self.classes[one], self.classes[other]):
                 yield (one, first), (other, second)
-
-    def rows(self, rng: np.random.Generator, done: Sequence[Row] = ()) -> list[Row]:
-        """Rows that, with those `done`, hold every pair that the rules allow. Another `rng` gives other triples."""
-        if self.rare:
-            rows = [*done, *self.without_rare().rows(rng, done)]
-            rows += self._for_the_rest(rows, [rows[i] for i in rng.permutation(len(rows))])
-            return rows[len(done) :]
-        # Each row is filled in this order, which gives the fewest rows.
-        names = sorted(self.classes, key=lambda name: (name not in self.compiled, -len(self.classes[name])))
-        shuffled = {name: [self.classes[name][i] for i in rng.permutation(len(self.classes[name]))] for name in names}
-        rows = list(done)
-        if len(self.compiled) > 1:
-            kernels = list(self._more({name: shuffled[name] for name in names if name in self.compiled}, []))
-            starts = {tuple(kernel.values())[:size] for kernel in kernels for size in range(len(kernel) + 1)}
-            rows += self._more(shuffled, rows, lambda row: tuple(row.values())[: len(self.compiled)] in starts)
-        else:
-            rows += self._more(shuffled, rows)
-        rows += self._for_the_rest(rows)
-        return self._cheapened(rows, len(done))
 
     def strategy(self) -> SearchStrategy[Any]:
         """Any case of the contract, for Hypothesis. It shrinks toward the first classes."""
@@ -157,50 +151,3 @@ class Contract:
             return self.build(row, np.random.default_rng(draw(st.integers(0, 255))))
 
         return case()
-
-    def _more(
-        self,
-        classes: Mapping[str, Sequence[Class]],
-        done: Sequence[Row],
-        is_wanted: Callable[[Row], bool] = lambda row: True,
-    ) -> Iterator[Row]:
-        from allpairspy import AllPairs
-
-        is_listing = True
-
-        def fits(start: Sequence[Class]) -> bool:
-            row = dict(zip(classes, start, strict=False))
-            return is_listing or (is_wanted(row) and bool(self.completed(row)))
-
-        # The library refuses earlier rows that the filter refuses.
-        found = AllPairs(list(classes.values()), fits, list({tuple(row[name] for name in classes) for row in done}))
-        is_listing = False
-        return (dict(zip(classes, row, strict=True)) for row in found)
-
-    def _for_the_rest(self, rows: Sequence[Row], models: Sequence[Row] = ()) -> Iterator[Row]:
-        """The library stops at its first row that adds nothing, which may be early where rules leave little room.
-
-        What the missing pairs leave open is taken from one of the `models`, whose kernel is compiled already.
-        """
-        covered = {pair for row in rows for pair in self.pairs_of(row)}
-        missing = [dict(pair) for pair in self.pairs() if pair not in covered and self.completed(dict(pair))]
-        while missing:
-            chosen: Row = {}
-            kernels = [{name: model[name] for name in self.compiled} for model in models]
-            for part in [*missing, *kernels]:
-                if part.items() <= (both := {**part, **chosen}).items() and both != chosen and self.completed(both):
-                    chosen = both
-            yield (row := self.completed(chosen) or {})
-            missing = [pair for pair in missing if not pair.items() <= row.items()]
-
-    def _cheapened(self, rows: list[Row], done: int) -> list[Row]:
-        """A costly class stays only where some pair needs it."""
-        holders = Counter(pair for row in rows for pair in self.pairs_of(row))
-        for index, name in itertools.product(range(done, len(rows)), self.costly):
-            row, cheaper = rows[index], {**rows[index], name: self.simplest[name]}
-            lost = set(self.pairs_of(row)) - set(self.pairs_of(cheaper)) if row[name] in self.costly[name] else ()
-            if lost and all(holders[pair] > 1 for pair in lost) and self.completed(cheaper):
-                holders.subtract(self.pairs_of(row))
-                holders.update(self.pairs_of(cheaper))
-                rows[index] = cheaper
-        return rows[done:]

@@ -11,6 +11,7 @@ import numpy as np
 from opmatrix.checks import generation
 from opmatrix.checks.contracts import Contract, Row
 from opmatrix.checks.model import Check
+from opmatrix.checks.planning import plan
 from opmatrix.checks.trial import Report, Trial
 
 
@@ -21,7 +22,7 @@ def cover(
     if total.settings.profile == "full":
         contract = contract.with_rules(rule for rule in contract.rules if rule.kind != "cost")
     runs = _Runs(check, contract, run)
-    waiting = contract.rows(total.rng)
+    waiting = plan(contract, total.rng)
     while waiting and len(runs.reports) < (total.settings.examples or np.inf):
         row, seed = waiting.pop(0), int(total.rng.integers(2**32))
         case, report = runs.of(row, seed)
@@ -34,7 +35,8 @@ def cover(
         # One option that the subject lacks must not take the row's other pairs with it.
         if "not_run" in report and (needed := runs.needed(row, seed)):
             contract = contract.declining(needed, report["not_run"])
-            waiting = contract.rows(total.rng, runs.passed)
+            waiting = list(filter(contract.completed, waiting))
+            waiting += plan(contract, total.rng, [*runs.passed, *waiting])
         if runs.failure:
             return runs.failure
     reports = list(runs.reports.values())

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from opmatrix.checks.contracts import Contract, Rule
 from opmatrix.checks.failures import NotRun
 from opmatrix.checks.model import Suite, pairwise
+from opmatrix.checks.planning import plan
 from opmatrix.checks.session import Session
 from opmatrix.checks.subject import implementation
 from opmatrix.checks.suites import find
@@ -79,7 +80,7 @@ def test_the_rows_are_legal_and_hold_the_pairs_of_all_legal_rows(contract, seed)
     legal = [row for row in every if all(rule.allows(*map(row.get, rule.parameters)) for rule in contract.rules)]
     assume(legal)
 
-    rows = contract.rows(np.random.default_rng(seed))
+    rows = plan(contract, np.random.default_rng(seed))
 
     assert all(row in legal for row in rows)
     assert pairs_in(rows) == pairs_in(legal)
@@ -89,7 +90,7 @@ def test_rows_share_kernels_and_spare_costly_classes():
     classes = {name: range(size) for name, size in zip("abcdefg", (9, 8, 3, 3, 3, 2, 2), strict=True)}
 
     def rows(**options):
-        return Contract("f", classes, dict, **options).rows(np.random.default_rng(0))
+        return plan(Contract("f", classes, dict, **options), np.random.default_rng(0))
 
     def kernels(rows):
         return len({tuple(row[name] for name in "cdefg") for row in rows})

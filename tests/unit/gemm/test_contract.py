@@ -16,6 +16,7 @@ from opmatrix.checks.gemm.contract import contract
 from opmatrix.checks.gemm.inputs import prepare
 from opmatrix.checks.gemm.library import Library
 from opmatrix.checks.gemm.problems import draw
+from opmatrix.checks.planning import plan
 from opmatrix.checks.session import Session
 from opmatrix.checks.subject import open_subject
 from opmatrix.checks.suites import find, select
@@ -47,7 +48,7 @@ def test_each_row_gives_a_case_of_its_classes_that_the_library_takes(host):
         library = Library(subject)
         for whole, call in ((contract(call, subject), call) for call in CALLS):
             assert not [rule.why for rule in whole.rules if rule.kind == "declined"]
-            for row in whole.rows(rng):
+            for row in plan(whole, rng):
                 case = whole.build(row, rng)
                 library.fitted(case, library.names(case.task, case.form)[0])
                 busiest = max(case.groups, default=0)

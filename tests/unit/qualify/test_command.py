@@ -7,6 +7,7 @@ import pytest
 from opmatrix.commands import gpu as options
 from opmatrix.commands.gpu import main
 from opmatrix.doctor.packages import OURS
+from opmatrix.errors import UsageError
 from opmatrix.matrix.distributions import CHECKOUT, read_toml
 from opmatrix.qualify.plan import Plan
 from opmatrix.qualify.recipe import unchecked, wanted_packages

@@ -206,7 +206,7 @@ def contract(route: Route, on_cpu: bool = False) -> Contract:
         compiled=["dims", "mask", "group", "dtype", "sink", "deterministic"],
         outside=_OUTSIDE,
         # One query or one key leaves so little to get wrong that no other pair should depend on such a row.
-        rare={"large": classes["large"][1:], "queries": ["1"], "keys": ["1"]},
+        costly={"large": classes["large"][1:], "queries": ["1"], "keys": ["1"]},
     )
 
 

@@ -68,4 +68,4 @@ def cases(subject: Subject) -> SearchStrategy[Case]:
         return drawn
 
     # The contract has every class, and the other strategy lengths that shrink one by one.
-    return case() | contract(newest(subject)).without_rare().strategy()
+    return case() | contract(newest(subject)).without_costly().strategy()

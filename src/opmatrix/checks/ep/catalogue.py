@@ -175,6 +175,7 @@ def checks_for(ranks: int, *, sample: bool = False, again: bool = False) -> Iter
     yield explored("low-latency", low_latency.round_trips, LowLatency, strategies.low_latency_cases)
     yield from (check(name, body, case, quick=ranks == 2) for name, (body, case) in HEAVY.items())
     if ranks <= RANKS_ON_A_NODE:
+        yield from (check(f"normal/{name}", normal.round_trips, case) for name, case in ON_ONE_NODE.items())
         yield paired("normal", normal.round_trips, Normal, contract.normal)
         # After the others that share one low-latency buffer.
         yield paired("low-latency", low_latency.round_trips, LowLatency, contract.low_latency)

@@ -14,7 +14,6 @@ from opmatrix.checks.ep import cases
 from opmatrix.checks.ep.cases import ROW_STEP, WIDEST_ROW, LowLatency, Normal
 from opmatrix.checks.ep.library import BUILT_IN_HIDDEN, is_built_in
 from opmatrix.checks.ep.normal import BUILT_IN_ONLY, FORK_ONLY
-from opmatrix.checks.ep.rows import WideContract
 from opmatrix.checks.subject import Subject
 
 T = TypeVar("T")
@@ -169,9 +168,7 @@ def normal(ranks: int, subject: Subject) -> Contract:
         "more than 76 SMs": "some GPUs have only 78",
         "other payload types": "a dispatch copies bytes, and each size of element up to 4 is tried",
     }
-    return WideContract(
-        "dispatch and combine", classes, functools.partial(_normal, ranks, built_in), rules, (), outside
-    )
+    return Contract("dispatch and combine", classes, functools.partial(_normal, ranks, built_in), rules, (), outside)
 
 
 def low_latency(ranks: int, subject: Subject) -> Contract:
@@ -213,7 +210,9 @@ def low_latency(ranks: int, subject: Subject) -> Contract:
         "LogFMT, int8, quant_group_size, two-stage calls, masked ranks": "there is no reference for them",
     }
     function = "low_latency_dispatch and low_latency_combine"
-    return WideContract(function, classes, functools.partial(_low_latency, ranks, built_in), rules, (), outside)
+    build = functools.partial(_low_latency, ranks, built_in)
+    # Another number of experts needs another buffer, and on a GPU that starts NVSHMEM again.
+    return Contract(function, classes, build, rules, outside=outside, in_order="experts")
 
 
 def for_pairs(contract: Contract, ranks: int, subject: Subject) -> Contract:
