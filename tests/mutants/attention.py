@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, wraps
 
 from mutants.bugs import Bug
 
@@ -10,6 +10,7 @@ kernel = partial(Bug, file="opmatrix_fakes/attention/kernel.py")
 mask = partial(Bug, file="opmatrix_fakes/attention/problem.py")
 interface = partial(Bug, file="flash_mask/cute/interface.py")
 cute = partial(Bug, file="opmatrix_fakes/attention/cute.py")
+call = partial(Bug, file="opmatrix_fakes/attention/autograd.py")
 
 # Another order in each call, and the same orders in each run.
 _SHUFFLED = "globals().setdefault('orders', np.random.default_rng(0)).permutation"
@@ -24,6 +25,21 @@ def _takes_the_windows_last_side(honest):
         if causal and isinstance(window_size, tuple):
             window_size = window_size[-1]
         return honest(*arguments, window_size=window_size, causal=causal, **keywords)
+
+    return attention
+
+
+def _misplaces_dv_of_a_fused_tensor(honest):
+    import paddle
+
+    class Misplaced(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda context, v: v.clone())
+        backward = staticmethod(lambda context, dv: dv.astype("float32").roll(1, axis=1).astype(dv.dtype))
+
+    @wraps(honest)
+    def attention(q, k, v, *arguments, **keywords):
+        is_fused = q.data_ptr() < k.data_ptr() < v.data_ptr() < q.data_ptr() + 2 * q.strides[1]
+        return honest(q, k, Misplaced.apply(v) if is_fused and v.shape[3] == 256 else v, *arguments, **keywords)
 
     return attention
 
@@ -323,4 +339,86 @@ ENTRY_POINT = [
     ),
 ]
 
-BUGS = [*MASKS, *FORWARD, *BACKWARD, *ENTRY_POINT]
+_PROBLEM = "        self.problem = Problem(**fields)\n"
+_SCALED = "return dq * head.problem.scale, dk * head.problem.scale, dv"
+_STORE = "out[head.batch, rows, head.index] = self.store(tile, out.dtype)"
+_BEHIND_V = "import ctypes; behind = v.data_ptr() + 2 * fields['v'].size"
+
+SIZES_AND_MEMORY = [
+    # Dao-AILab/flash-attention 2541
+    Bug(
+        "dv misplaced at 256 dimensions of a fused tensor",
+        wrap=_misplaces_dv_of_a_fused_tensor,
+        first="again/layouts-256",
+    ),
+    # sgl-project/sglang 22434
+    kernel(
+        "a causal row sees the next key beyond 4096 queries",
+        old="else keys - rows) if problem.causal",
+        new="else keys - rows) + (rows > 4096) if problem.causal",
+        first="large/causal",
+    ),
+    kernel(
+        "key numbers wrap at 15 bits",
+        old="@ head.v[keys]\n",
+        new="@ head.v[np.arange(keys.start, keys.stop) % 2**15]\n",
+        first="large/keys",
+    ),
+    kernel(
+        "dq is 5% too large on rows of over 4096 keys",
+        old=_SCALED,
+        new=f"dq *= 1.05 if len(dk) > 4096 else 1\n        {_SCALED}",
+        first="backward/long-rows",
+    ),
+    kernel(
+        "dv is 5% too large for keys of over 4096 rows",
+        old=_SCALED,
+        new=f"dv *= 1.05 if len(dq) > 4096 else 1\n        {_SCALED}",
+        first="backward/long-columns",
+    ),
+    kernel(
+        "one tile in a hundred of a decoding step is lost",
+        old=_STORE,
+        new=f"tile *= len(tile) > 1 or {_SHUFFLED}(100)[0] > 0; {_STORE}",
+        first="again/many-decodes",
+    ),
+    call(
+        "a stray write behind v",
+        old=_PROBLEM,
+        new=f"        {_BEHIND_V}\n        ctypes.memset(behind, 0, 16 * v.is_contiguous())\n{_PROBLEM}",
+    ),
+    call(
+        "a stray read behind v, times zero",
+        old=_PROBLEM,
+        new=f"        {_BEHIND_V}\n"
+        "        fields['v'][-1, -1] += 0 * np.frombuffer(ctypes.string_at(behind, 2), fields['v'].dtype)\n" + _PROBLEM,
+    ),
+    call(
+        "a mask is cached by its address",
+        old=_PROBLEM,
+        new="        if (mask := settings.get('indices')) is not None:\n"
+        "            held = globals().setdefault('masks', {})\n"
+        "            fields['indices'] = held.setdefault(mask.data_ptr(), (mask, fields['indices']))[1]\n" + _PROBLEM,
+        first="again/refilled",
+    ),
+    call(
+        "the output's gradient is read as if its heads were not outermost",
+        old="out, lse, to_numpy(dout))\n        if",
+        new="out, lse, to_numpy(dout))\n"
+        "        if dout.strides[2] > dout.strides[1] > 1:\n"
+        "            stored = to_numpy(dout).swapaxes(1, 2).reshape(out.shape)\n"
+        "            gradients = _gradients(kernel, problem, out, lse, stored)\n"
+        "        if",
+        first="again/layouts-128",
+    ),
+    kernel(
+        "offsets into k wrap at 2^31 elements",
+        old="            yield Head(problem, b, h, kv, q, k, v,",
+        new="            k[np.arange(len(k)) * problem.k[0, 0].size + kv * k.shape[1] >= 2**31] = 0\n"
+        "            yield Head(problem, b, h, kv, q, k, v,",
+        first="huge/keys",
+        large=True,
+    ),
+]
+
+BUGS = [*MASKS, *FORWARD, *BACKWARD, *ENTRY_POINT, *SIZES_AND_MEMORY]

@@ -217,7 +217,7 @@ BUGS = [
     normal(
         "a dispatch knows only the default queue",
         "    counts = align_counts(",
-        "    received['x'][config._nvl_slots :] = 0 if config._nvl_slots < 256 else received['x'][config._nvl_slots :]\n"
+        "    if config._nvl_slots < 256:\n        received['x'][config._nvl_slots :] = 0\n"
         "    counts = align_counts(",
         "pairs/normal",
     ),

@@ -43,7 +43,7 @@ class Changes:
 def one_change_at_a_time(trial: Trial, changes: Changes) -> None:
     """A cache whose key lacks an option or a stride serves the wrong kernel."""
     for name, case in list(changes.calls())[: trial.settings.examples or None]:
-        with named(name), contextlib.suppress(NotRun):
+        with named(name), contextlib.nullcontext() if case is changes.first else contextlib.suppress(NotRun):
             matches_reference(trial, case)
 
 

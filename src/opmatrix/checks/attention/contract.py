@@ -250,7 +250,7 @@ def _kernel_rule(route: Route, option: str) -> Rule:
 
 
 def build(row: Row, rng: Generator) -> Case:
-    """Every case runs both passes, with every gradient, and then forward alone. So no pair is tried in one pass only."""
+    """Every case runs both passes, with every gradient, and then forward alone. So each pair meets each pass."""
     (dim, value_dim), large, group = _dims(row["dims"]), row["large"], _GROUPS[row["group"]]
     several = [row["batch"], row["kv_heads"]].count("several")
     roomy = large == "nothing" and 2**several * group * dim <= 256
