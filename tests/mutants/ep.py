@@ -204,8 +204,8 @@ BUGS = [
     normal(
         "a second combine finds its handle used up",
         COMBINED,
-        f"    handle[5].fill_(handle[5].max() + 1) if len(in_rank) else None\n"
-        f"    combined[:1] = 0 if to_numpy(handle[5]).any() else combined[:1]\n{COMBINED}",
+        "    combined[:1] = 0 if getattr(runtime, 'combined', None) is handle else combined[:1]\n"
+        f"    runtime.combined = handle\n{COMBINED}",
         "normal/training",
     ),
     normal(
@@ -217,8 +217,7 @@ BUGS = [
     normal(
         "a dispatch knows only the default queue",
         "    counts = align_counts(",
-        "    if config._nvl_slots < 256:\n        received['x'][config._nvl_slots :] = 0\n"
-        "    counts = align_counts(",
+        "    if config._nvl_slots < 256:\n        received['x'][config._nvl_slots :] = 0\n    counts = align_counts(",
         "pairs/normal",
     ),
     low_latency(

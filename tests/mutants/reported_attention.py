@@ -194,17 +194,37 @@ def _causal_rows_taken_for_packed(attend, q, k, v, indices, options):
 
 BUGS = [
     # Dao-AILab/flash-attention 2082
-    Bug("a row's maximum stays at zero when its first key tile is hidden", wrap=_maximum_stuck_at_zero),
+    Bug(
+        "a row's maximum stays at zero when its first key tile is hidden",
+        wrap=_maximum_stuck_at_zero,
+        first="values/shifted-documents",
+    ),
     # PaddlePaddle/flash-attention 48
-    Bug("a causal mask's indices never hide the diagonal", wrap=_diagonal_never_hidden),
+    Bug(
+        "a causal mask's indices never hide the diagonal",
+        wrap=_diagonal_never_hidden,
+        first="backward/one-hot-two-spans",
+    ),
     # PaddlePaddle/flash-attention 332565a
-    Bug("a sink turns the lse of an empty row into NaN", wrap=_sink_over_an_empty_row),
+    Bug("a sink turns the lse of an empty row into NaN", wrap=_sink_over_an_empty_row, first="pairs"),
     # Dao-AILab/flash-attention 2552
-    Bug("dv is stored in chunks sized for dk", wrap=_dv_stored_in_chunks_of_dk),
+    Bug("dv is stored in chunks sized for dk", wrap=_dv_stored_in_chunks_of_dk, first="pairs"),
     # Dao-AILab/flash-attention 334
-    Bug("keys past the end make dq NaN when lse is very negative", wrap=_padded_keys_overflow),
+    Bug(
+        "keys past the end make dq NaN when lse is very negative",
+        wrap=_padded_keys_overflow,
+        first="values/shifted-bfloat16",
+    ),
     # Dao-AILab/flash-attention 355
-    Bug("backward reads a transposed dout as if it were contiguous", wrap=_dout_taken_for_contiguous),
+    Bug(
+        "backward reads a transposed dout as if it were contiguous",
+        wrap=_dout_taken_for_contiguous,
+        first="again/layouts-128",
+    ),
     # Dao-AILab/flash-attention 2528
-    Bug("the plain causal mask divides the row by the number of heads in a group", wrap=_causal_rows_taken_for_packed),
+    Bug(
+        "the plain causal mask divides the row by the number of heads in a group",
+        wrap=_causal_rows_taken_for_packed,
+        first="pairs",
+    ),
 ]

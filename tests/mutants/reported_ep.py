@@ -176,27 +176,40 @@ def _land(buffer, given, result):
 
 BUGS = [
     # deepseek-ai/DeepEP 621
-    Bug("a large low-latency combine mixes two tokens' rows", wrap=_after(low_latency_combine=_stage_refilled_early)),
+    Bug(
+        "a large low-latency combine mixes two tokens' rows",
+        wrap=_after(low_latency_combine=_stage_refilled_early),
+        first="2-ranks/reports/427-*",
+    ),
     # deepseek-ai/DeepEP 739
     Bug(
-        "rows that pad a dispatch to its worst case keep old experts", wrap=_after(dispatch=_padding_keeps_old_experts)
+        "rows that pad a dispatch to its worst case keep old experts",
+        wrap=_after(dispatch=_padding_keeps_old_experts),
+        first="2-ranks/normal/worst-tokens",
     ),
     # deepseek-ai/DeepEP 313
     Bug(
         "low-latency dispatch reads stale counts after the hidden size or the token limit changes",
         wrap=_after(low_latency_dispatch=_counts_move_with_the_shape, clean_low_latency_buffer=_forget_shape),
+        first="2-ranks/reports/313-*",
     ),
     # deepseek-ai/DeepEP 82dcf48
-    Bug("combine frees a slot of a full queue before it has read it", wrap=_slot_freed_before_it_is_read),
+    Bug(
+        "combine frees a slot of a full queue before it has read it",
+        wrap=_slot_freed_before_it_is_read,
+        first="2-ranks/normal/queues-wrap",
+    ),
     # PaddlePaddle/Paddle 76686
     Bug(
         "a token's FP8 peak starts from what shared memory last held",
         wrap=_after(low_latency_dispatch=_peak_starts_from_old_memory),
         provider="paddle",
+        first="2-ranks/pairs/low-latency",
     ),
     # PaddlePaddle/Paddle 76901
     Bug(
         "the event of an asynchronous dispatch fires before the last row lands",
         wrap=_after(dispatch=_event_fires_early, combine=_land),
+        first="2-ranks/normal/asynchronous",
     ),
 ]

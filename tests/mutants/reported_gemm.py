@@ -156,19 +156,42 @@ def _rows_of_d_taken_for_adjacent(gemm, a, b, d, *args, **kwargs):
 
 BUGS = [
     # deepseek-ai/DeepGEMM 268
-    Bug("a masked group of under 64 rows overwrites the next group", wrap=_tile_runs_into_next_group, host="sm90"),
+    Bug(
+        "a masked group of under 64 rows overwrites the next group",
+        wrap=_tile_runs_into_next_group,
+        host="sm90",
+        first="reports/masked-last-tile",
+    ),
     # deepseek-ai/DeepGEMM a5ef613
-    Bug("the masked GEMM ignores the group stride of A's packed scales", wrap=_packed_scales_without_group_stride),
+    Bug(
+        "the masked GEMM ignores the group stride of A's packed scales",
+        wrap=_packed_scales_without_group_stride,
+        first="masked/long-k",
+    ),
     # deepseek-ai/DeepGEMM 65871a5
-    Bug("the contiguous GEMM takes B's per-row scales from the first group", wrap=_row_scales_of_first_group),
+    Bug(
+        "the contiguous GEMM takes B's per-row scales from the first group",
+        wrap=_row_scales_of_first_group,
+        first="contiguous/ragged",
+    ),
     # uxlfoundation/oneDNN 5908
-    Bug("grouped GEMMs read transposed weight scales as if they were contiguous", wrap=_weight_scales_taken_for_dense),
+    Bug(
+        "grouped GEMMs read transposed weight scales as if they were contiguous",
+        wrap=_weight_scales_taken_for_dense,
+        first="pairs/contiguous",
+    ),
     # NVIDIA/cutlass 2674
-    Bug("a group with no K stores what the accumulator last held", wrap=_empty_group_stores_old_sums),
+    Bug(
+        "a group with no K stores what the accumulator last held",
+        wrap=_empty_group_stores_old_sums,
+        first="add/k-grouped",
+    ),
     # deepseek-ai/DeepGEMM c8094d8
     Bug(
-        "a split of K that starts inside a word of scales reads the wrong ones", wrap=_split_starts_inside_a_scale_word
+        "a split of K that starts inside a word of scales reads the wrong ones",
+        wrap=_split_starts_inside_a_scale_word,
+        first="exact/every-k",
     ),
     # deepseek-ai/DeepGEMM d0a56e3
-    Bug("the dense GEMM takes the rows of d to be N apart", wrap=_rows_of_d_taken_for_adjacent),
+    Bug("the dense GEMM takes the rows of d to be N apart", wrap=_rows_of_d_taken_for_adjacent, first="layout/strided"),
 ]

@@ -16,9 +16,9 @@ _controls: dict[tuple[int, str, str, str], tuple[Suite, Result]] = {}
 
 
 def bugs_of(operator: str) -> list[Bug]:
-    """BUGS from the module that is named like the operator's package of checks."""
-    name = f"mutants.{SUITES[operator].rpartition('.')[2]}"
-    return importlib.import_module(name).BUGS if importlib.util.find_spec(name) else []
+    """BUGS from the modules that are named after the operator's package of checks."""
+    names = [f"mutants.{kind}{SUITES[operator].rpartition('.')[2]}" for kind in ("", "reported_")]
+    return [bug for name in filter(importlib.util.find_spec, names) for bug in importlib.import_module(name).BUGS]
 
 
 def catch(suite: Suite, bug: Bug) -> Result:

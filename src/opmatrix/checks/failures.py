@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from opmatrix.errors import headline
@@ -29,6 +31,15 @@ class CheckFailed(AssertionError):
         self.detail = detail
         self.kind = kind
         self.data = data or {}
+
+
+@contextlib.contextmanager
+def named(call: str) -> Iterator[None]:
+    """A failure in the block says which of several calls it belongs to."""
+    try:
+        yield
+    except CheckFailed as failure:
+        raise CheckFailed(f"{call}: {failure.summary}", failure.detail, kind=failure.kind, data=failure.data) from None
 
 
 def failure_from(error: BaseException | None, what: str, kind: Kind) -> CheckFailed:

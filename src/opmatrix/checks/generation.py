@@ -71,10 +71,13 @@ def explore(check: Check, total: Trial, run: Callable[[Check], Report]) -> tuple
 
     examples = settings.examples or check.generator.examples[settings.profile] or check.generator.examples["full"]
     seed = int(total.rng.integers(2**63))
-    smallest = _find(check.generator.strategy(total.subject), fails, examples, seed, shrink=settings.shrink)
-    if failing:
-        fields = failing[-1] if smallest is None else spell(smallest)
-        return pinned(check, fields), reports[fields]
+    later = examples // 2 if check.generator.then else 0
+    for strategy, count in ((check.generator.strategy, examples - later), (check.generator.then, later)):
+        if strategy and count:
+            smallest = _find(strategy(total.subject), fails, count, seed, shrink=settings.shrink)
+        if failing:
+            fields = failing[-1] if smallest is None else spell(smallest)
+            return pinned(check, fields), reports[fields]
     gather(total, list(reports.values()))
     return None
 

@@ -32,6 +32,7 @@ class Generator:
     examples: dict[Profile, int]
     # With one, its rows run in place of drawn cases.
     contract: Callable[[Subject], Contract] | None = None
+    then: Callable[[Subject], SearchStrategy[Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,14 +81,17 @@ def generated(
     quick: int,
     full: int,
     fakes_only: str = "",
+    then: Callable[[Subject], SearchStrategy[Case]] | None = None,
 ) -> Check:
     """A check that runs `body(trial, case)` on `quick` or `full` cases from Hypothesis, and shrinks a failure.
 
     `case_type` is a dataclass whose fields are JSON values or tuples of them, because a failure is replayed as
     `--case 'ID@{"rows":3}'`. Let it raise ValueError for a case that is invalid or too large. Draw shapes and
     options with Hypothesis, and the data from `trial.rng`. A case that raises NotRun is passed over.
+
+    With `then`, the second half of the cases comes from that strategy. Give it the one that shrinks less far.
     """
-    generator = Generator(case_type, strategy, {"quick": quick, "full": full})
+    generator = Generator(case_type, strategy, {"quick": quick, "full": full}, then=then)
     return Check(id, body, None, generator, "quick" if quick else "full", fakes_only)
 
 

@@ -241,7 +241,7 @@ def test_an_error_without_lse_is_shown_alone():
     assert "ZeroDivisionError" in result.detail and "NotRun" not in result.detail
 
 
-@pytest.mark.parametrize(("scratch", "words"), [("dout", "gradient after backward"), ("out", "input out after")])
+@pytest.mark.parametrize(("scratch", "words"), [("dout", "input dout after"), ("out", "input out after")])
 def test_backward_must_leave_its_inputs_alone(scratch, words):
     class Careless(paddle.autograd.PyLayer):
         @staticmethod

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from mutants.bugs import Bug, planted
+from opmatrix.checks.bridge import PaddleBridge
 from opmatrix.checks.ep import SUITE, inputs
 from opmatrix.checks.ep.cases import LowLatency, Normal
 from opmatrix.checks.ep.catalogue import checks_for
@@ -182,11 +183,12 @@ def test_the_quick_profile_fills_a_node_of_gpus_and_samples_it_on_a_cpu(capsys):
         return {name.split("/", 2)[2] for name in capsys.readouterr().out.split()}
 
     assert listed(4) - listed(8) == {"reports/208-unequal-capacities", "reports/722-hidden-8192"}
-    assert len(listed(8, "--backend", "fake")) == 4
+    assert len(listed(8, "--backend", "fake")) == 5
 
 
 def test_one_gpu_is_not_enough():
-    bridge = SimpleNamespace(device="gpu", gpus=lambda: [("H100", (9, 0))])
+    bridge = PaddleBridge("gpu")
+    bridge.gpus = lambda: [("H100", (9, 0))]
     [result] = run(Subject(Target("deep_ep"), None, bridge, (9, 0)), "normal/random")
     assert (result.status, result.summary) == ("not run", "needs 2 GPUs, one for each rank; this process sees 1")
 
@@ -215,7 +217,7 @@ def test_patterns_are_what_they_say(pattern, holds):
 @pytest.mark.parametrize(
     ("kind", "fields", "message"),
     [
-        (Normal, {"hidden": 100}, "multiple of 256"),
+        (Normal, {"hidden": 100}, "multiple of 16 bytes"),
         (Normal, {"hidden": 8192}, "traps"),
         (Normal, {"tokens": (10**9,)}, "at most"),
         (Normal, {"tokens": (-1,)}, "0 or more"),

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import pickle
 from types import SimpleNamespace
 from unittest import mock
 
@@ -195,9 +194,9 @@ def test_large_loads_reach_only_the_ranks_that_they_are_for(deep_ep):
         # Rank 0 has a large load, most of it for rank 1; the others have small ones.
         indices = [[1]] * 4096 + [[2], [3]] if group.rank == 0 else [[3]]
         buffer = deep_ep.Buffer(group, BIG)
-        with mock.patch("paddle.distributed.all_gather_object", wraps=paddle.distributed.all_gather_object) as shared:
+        with mock.patch("paddle.distributed.stream.all_gather", wraps=paddle.distributed.stream.all_gather) as shared:
             rows = buffer.dispatch(numbered(len(indices)), **routed(buffer, indices))[0]
-        return array(rows)[:, -1].tolist(), max(len(pickle.dumps(call.args[0])) for call in shared.call_args_list)
+        return array(rows)[:, -1].tolist(), max(call.args[0].size for call in shared.call_args_list)
 
     import paddle.distributed
 

@@ -183,7 +183,6 @@ def test_padding_holds_any_codes_but_valid_scales():
         ('{"m":1.5}', "whole numbers"),
         ('{"values":"cauchy"}', "must be one of"),
         ('{"m":100000,"n":100000}', "at most"),
-        ('{"call":"masked","m":132,"groups":[129]}', "last tile"),
         ('{"settings":[["num_sms",-1]]}', "settings must be"),
         ('{"call":"masked","m":128,"groups":[129]}', "more than m rows"),
         ('{"call":"contiguous"}', "1 to 1024 groups"),

@@ -10,9 +10,9 @@ from typing import Any
 from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.inputs import Inputs
 from opmatrix.checks.attention.library import Route
-from opmatrix.checks.attention.numerics import Results, Run, matches_reference, named, on_each_route
+from opmatrix.checks.attention.numerics import Results, Run, matches_reference, on_each_route
 from opmatrix.checks.bridge import Array
-from opmatrix.checks.failures import NotRun
+from opmatrix.checks.failures import NotRun, named
 from opmatrix.checks.trial import Trial
 
 # A fault of one call in a hundred is met 19 times in 20.

@@ -57,13 +57,15 @@ QUICK = {
     "heads/four-columns": Case(70, 140, "any-4", **_GROUPED),
     "heads/mask-by-query-head": _square(130, "random-eviction", heads=4, kv_heads=2, mask_heads=4),
     "heads/groups-of-16": Case(3, 140, "requests", heads=32, kv_heads=2, dim=128),
-    **{f"dims/{dim}": _square(140, "causal-document", dim=dim) for dim in (32, 40, 96, 128, 160, 256)},
+    **{f"dims/{dim}": _square(140, "causal-document", dim=dim) for dim in (32, 40, 72, 96, 128, 160, 256)},
     "dims/192-128": _square(140, "causal-document", dim=192, value_dim=128, backward=False),
     **{
         f"values/{values}-{dtype}": _square(300, "prefix-causal", values, dtype=dtype)
         for values in ("positive", "peaked", "shifted", "sloped", "tiny", "huge")
         for dtype in ("bfloat16", "float16")
     },
+    # Some rows see nothing in the first tile that their neighbours do, so their maximum starts late.
+    "values/shifted-documents": _square(391, "document", "shifted", batch=2),
     "values/sunken": _square(300, "prefix-causal", "sunken", backward=False),
     "options/softmax-scale": _square(140, "causal-document", softmax_scale=0.3),
     "options/window-causal": _square(200, "none-causal", window_size=64, batch=2),
@@ -147,6 +149,21 @@ AGAIN = [
     fixed("again/many-steps", again.many_times, _square(130, "causal-document")),
     fixed("again/many-deterministic", again.many_times, Case(20, 130, "document", heads=2, deterministic=True)),
 ]
+
+EVERY_SIZE = fixed(
+    "dims/every-size",
+    again.one_change_at_a_time,
+    again.Changes(
+        _square(140, "causal-document", "one-hot", heads=2),
+        (
+            # 48 is left to reports/broadcast-strides.
+            *({"dim": dim} for dim in range(8, 257, 8) if dim != 48),
+            *({"dim": 128, "value_dim": dim} for dim in range(8, 128, 8)),
+            *({"dim": dim, "value_dim": 128} for dim in range(8, 128, 8)),
+        ),
+    ),
+    profile="full",
+)
 
 # No other check has this head dimension, so the first call here compiles the kernel that the later ones get.
 _BROADCAST = Case(70, 70, "causal-document", dim=48, k_layout="same-for-batch", **_GROUPED)

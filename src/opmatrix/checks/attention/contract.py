@@ -23,7 +23,7 @@ from opmatrix.reference.attention import SINK_TYPES
 
 # Each size that a kernel is compiled for, and sizes that it pads. With a stroke, of q and k, then of v.
 _DIMS = ["64", "128", "8", "96", "120", "192", "256", "192/128"]
-_OWN_DIMS = {"FA4": ["128/64", "64/128", "512", "576/512"], "FA2": ["32", "160", "224", "248"]}
+_OWN_DIMS = {"FA4": ["128/64", "128/96", "64/128", "512", "576/512"], "FA2": ["32", "160", "224", "248"]}
 
 # Whether it is causal, and its columns.
 _FORMS = {
@@ -80,7 +80,7 @@ _OUTSIDE = {
     "use_varlen, flash_attention, the facade and its padding of v, _flash_attn_fwd and _flash_attn_bwd": (
         "they belong to other functions than the one that opmatrix loads"
     ),
-    "other head dimensions": "each is padded to a size that is tried, and FA4 compiles anew for each",
+    "other head dimensions": "FA4 compiles anew for each, so only dims/every-size in the full profile has them",
     "other groups of heads": "FA4 compiles anew for each",
     "no queries, no keys or no batch": "the reference has no empty tensors, and FA4 says nothing of them",
     "softmax_scale below 1/64 or above 2": "gradients would leave float16",

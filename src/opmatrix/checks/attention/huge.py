@@ -11,8 +11,9 @@ import numpy as np
 from opmatrix.checks.attention.cases import TRAINED, Case
 from opmatrix.checks.attention.inputs import Inputs, sample
 from opmatrix.checks.attention.library import Route
-from opmatrix.checks.attention.numerics import AXES, Results, Run, named, need_memory_for_scores, on_each_route
+from opmatrix.checks.attention.numerics import AXES, Results, Run, need_memory_for_scores, on_each_route
 from opmatrix.checks.bridge import Array, Tensor
+from opmatrix.checks.failures import named
 from opmatrix.checks.trial import Trial
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from opmatrix.checks.attention.cases import TRAINED, Case
 from opmatrix.checks.attention.inputs import Inputs
 from opmatrix.checks.attention.library import VERSION_FLAG, Route, accepts, routes, taking
 from opmatrix.checks.bridge import Array, Tensor
-from opmatrix.checks.failures import CheckFailed, NotRun
+from opmatrix.checks.failures import CheckFailed, NotRun, named
 from opmatrix.checks.trial import Trial
 from opmatrix.reference.attention import Attention
 
@@ -90,15 +90,6 @@ def on_each_route(
 def need_memory_for_scores(trial: Trial, case: Case, copies: int = 1) -> None:
     if (trial.subject.backend, trial.subject.device) == ("impl", "cpu"):
         trial.need_memory(host=BYTES_OF_A_SCORE * copies * case.batch * case.heads * case.queries * case.keys)
-
-
-@contextlib.contextmanager
-def named(call: str) -> Iterator[None]:
-    """A failure in the block says which of several calls it belongs to."""
-    try:
-        yield
-    except CheckFailed as failure:
-        raise CheckFailed(f"{call}: {failure.summary}", failure.detail, kind=failure.kind, data=failure.data) from None
 
 
 class Run:

@@ -67,5 +67,8 @@ def cases(subject: Subject) -> SearchStrategy[Case]:
             drawn = dataclasses.replace(drawn, **{field: draw(st.sampled_from(possible))})
         return drawn
 
-    # The contract has every class, and the other strategy lengths that shrink one by one.
-    return case() | contract(newest(subject)).without_costly().strategy()
+    return case()
+
+
+def from_the_contract(subject: Subject) -> SearchStrategy[Case]:
+    return contract(newest(subject)).without_costly().strategy()

@@ -87,6 +87,11 @@ class Traffic:
         if self.most_tokens * self.hidden > MAX_ELEMENTS:
             raise ValueError(f"tokens times hidden must be at most {MAX_ELEMENTS:,}")
 
+    def __repr__(self) -> str:
+        always, kind = ("tokens", "local_experts", "top_k", "hidden"), type(self)
+        shown = {name: value for name, value in vars(self).items() if name in always or value != getattr(kind, name)}
+        return f"{kind.__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
     @property
     def most_tokens(self) -> int:
         return max(map(len, self.choices)) if self.choices else max(self.tokens)
@@ -104,7 +109,7 @@ class Traffic:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, valid))}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Normal(Traffic):
     # Short for payload="fp8".
     fp8: bool = False
@@ -178,7 +183,7 @@ class Oversized(Normal):
     widest_row = 16384
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class LowLatency(Traffic):
     hidden: int = 2048
     tokens: tuple[int, ...] = (7,)

@@ -154,9 +154,10 @@ def checks_for(ranks: int, *, sample: bool = False, again: bool = False) -> Iter
         made = fixed(f"{prefix}/{name}", on_ranks(ranks, body), case, profile=profile, **options)
         return replace(made, quick_on_gpus=quick and not made.fakes_only)
 
-    def explored(name: str, body: Body, kind: type, cases: Callable[[int, Subject], Any]) -> Check:
+    def explored(name: str, body: Body, kind: type, cases: Callable[..., Any], later: Callable[..., Any]) -> Check:
         id, examples = f"{prefix}/generated/{name}", max(10, 60 // ranks)
-        made = generated(id, on_ranks(ranks, body), kind, partial(cases, ranks), quick=examples, full=200)
+        then = partial(later, ranks) if ranks <= RANKS_ON_A_NODE else None
+        made = generated(id, on_ranks(ranks, body), kind, lambda _: cases(ranks), quick=examples, full=200, then=then)
         return replace(made, profile="full" if sample else "quick", quick_on_gpus=True)
 
     def paired(name: str, body: Body, kind: type, of: Callable[[int, Subject], Contract]) -> Check:
@@ -171,8 +172,14 @@ def checks_for(ranks: int, *, sample: bool = False, again: bool = False) -> Iter
     yield from (check(name, body, case) for name, (body, case) in OTHERS.items())
     hangs = f"it hangs ({ISSUES}/208)"
     yield check("reports/208-unequal-capacities", refusals.unequal_capacities, LowLatency(), fakes_only=hangs)
-    yield explored("normal", normal.round_trips, Normal, strategies.normal_cases)
-    yield explored("low-latency", low_latency.round_trips, LowLatency, strategies.low_latency_cases)
+    yield explored("normal", normal.round_trips, Normal, strategies.normal_cases, strategies.normal_from_the_contract)
+    yield explored(
+        "low-latency",
+        low_latency.round_trips,
+        LowLatency,
+        strategies.low_latency_cases,
+        strategies.low_latency_from_the_contract,
+    )
     yield from (check(name, body, case, quick=ranks == 2) for name, (body, case) in HEAVY.items())
     if ranks <= RANKS_ON_A_NODE:
         yield from (check(f"normal/{name}", normal.round_trips, case) for name, case in ON_ONE_NODE.items())

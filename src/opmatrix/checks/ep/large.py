@@ -17,7 +17,7 @@ from opmatrix.reference.expert_parallel import Routing
 _RANDOM_SAMPLES = 24
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Large(Normal):
     """Rank 0 has all tokens. The sampled ones go to every rank, and the others stay at home or go nowhere."""
 

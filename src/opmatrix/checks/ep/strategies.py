@@ -10,21 +10,16 @@ from hypothesis import strategies as st
 from opmatrix.checks.contracts import Contract
 from opmatrix.checks.ep import contract
 from opmatrix.checks.ep.cases import LowLatency, Normal
-from opmatrix.checks.ep.library import RANKS_ON_A_NODE
 from opmatrix.checks.subject import Subject
 
 
-def normal_cases(ranks: int, subject: Subject) -> st.SearchStrategy[Normal]:
-    if ranks > RANKS_ON_A_NODE:
-        return _spelled_normal(ranks)
-    return _spelled_normal(ranks) | _beginning(contract.normal(ranks, subject), tokens=3, calls=1, backward=3)
+def normal_from_the_contract(ranks: int, subject: Subject) -> st.SearchStrategy[Normal]:
+    return _beginning(contract.normal(ranks, subject), tokens=3, calls=1, backward=3)
 
 
-def low_latency_cases(ranks: int, subject: Subject) -> st.SearchStrategy[LowLatency]:
-    if ranks > RANKS_ON_A_NODE:
-        return _spelled_low_latency(ranks)
+def low_latency_from_the_contract(ranks: int, subject: Subject) -> st.SearchStrategy[LowLatency]:
     # Another number of experts would need another buffer, which restarts NVSHMEM.
-    return _spelled_low_latency(ranks) | _beginning(contract.low_latency(ranks, subject), tokens=3, calls=1, experts=1)
+    return _beginning(contract.low_latency(ranks, subject), tokens=3, calls=1, experts=1)
 
 
 def _beginning(whole: Contract, **counts: int) -> st.SearchStrategy[Any]:
@@ -34,7 +29,7 @@ def _beginning(whole: Contract, **counts: int) -> st.SearchStrategy[Any]:
 
 
 @st.composite
-def _spelled_normal(draw: st.DrawFn, ranks: int) -> Normal:
+def normal_cases(draw: st.DrawFn, ranks: int) -> Normal:
     local_experts = draw(st.integers(1, 6))
     return Normal(
         **draw(_routings(ranks, local_experts, most_tokens=12)),
@@ -47,7 +42,7 @@ def _spelled_normal(draw: st.DrawFn, ranks: int) -> Normal:
 
 
 @st.composite
-def _spelled_low_latency(draw: st.DrawFn, ranks: int) -> LowLatency:
+def low_latency_cases(draw: st.DrawFn, ranks: int) -> LowLatency:
     routing = draw(_routings(ranks, LowLatency.local_experts, most_tokens=8))
     waits = draw(st.sampled_from(["in the call", "hook", "event"]))
     return LowLatency(

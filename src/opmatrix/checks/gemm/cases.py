@@ -214,8 +214,6 @@ class Case:
             _need(self.k > 0 and (self.add, self.output) == ("", "bfloat16"), "this call needs k, bfloat16 and no add")
         if self.call == "masked":
             _need(max(self.groups) <= self.m, "no group can have more than m rows")
-            # The kernel stores whole tiles, so one that passed the end would land in the next group.
-            _need(self.m >= whole_tiles(max(self.groups), dict(self.settings)), "m must hold each group's last tile")
 
     def _check_size(self) -> None:
         if self.sampled:

@@ -14,6 +14,7 @@ from opmatrix.checks.gemm.contract import LONG, LONG_K
 from opmatrix.checks.gemm.helpers import check_row_major_scales
 from opmatrix.checks.gemm.numerics import (
     check_each,
+    check_every_k,
     check_every_name,
     check_mantissa_shows,
     check_product,
@@ -124,12 +125,15 @@ _BLOCK_SCALES = tuple(
         (MASKED, "column-major"),
     )
 )
+_SHORT_GROUPS = (replace(MASKED, m=32, groups=(32, 17, 0, 32)), replace(MASKED, m=200, groups=(200, 130, 1, 64)))
 # Upstream's own regression shape, where nearly every call goes wrong.
 _DEAD_CHANNEL = replace(K_GROUPED, m=768, n=2048, groups=(128,) * 8, values="dead-channel")
 
 QUICK = [
     *(fixed(id, check_product, case) for id, case in _PRODUCTS.items()),
     *(fixed(f"names/{case.task}", check_every_name, case) for case in _ONE_OF_EACH),
+    fixed("exact/every-k", check_every_k, Case(m=17, n=64)),
+    fixed("reports/masked-last-tile", check_each, _SHORT_GROUPS, defect=defects.LAST_TILE),
     fixed("reports/small-m-with-c", check_product, replace(WEIGHT_GRADIENT, m=32), defect=defects.SMALL_M),
     fixed("reports/float32-block-scales", check_each, _BLOCK_SCALES, defect=defects.ARANGE),
     fixed(

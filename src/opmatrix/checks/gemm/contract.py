@@ -30,7 +30,16 @@ def _sizes(*classes: int | range) -> _Sizes:
 
 _ROWS = _sizes(128, 1, range(2, 17), range(17, 33), range(33, 65), 127, range(129, 256), range(257, 321), LONG)
 _N = _sizes(128, 8, range(16, 49, 16), 64, 120, range(136, 185, 8), range(192, 385, 64), 2176)
-_K = _sizes(128, 16, range(32, 113, 16), range(144, 241, 16), range(256, 513, 128), range(528, 625, 16), 4224)
+_K = _sizes(
+    128,
+    16,
+    range(32, 113, 16),
+    range(144, 241, 16),
+    range(256, 513, 128),
+    range(528, 625, 16),
+    range(768, 1537, 128),
+    4224,
+)
 _SIDES = _sizes(128, range(16, 33, 16), range(48, 113, 16), range(144, 241, 16), range(256, 385, 128))
 _GROUPED = {"rows": _ROWS, "n": _N, "k": _K, "groups": _sizes(range(3, 6), 1, 2, 257)}
 _SIZES: dict[str, dict[str, _Sizes]] = {
@@ -133,7 +142,7 @@ def _classes(call: str, library: Library) -> dict[str, Sequence[Class]]:
     alignments = ("default", *(("32", "144", "240") if library.blackwell else ("64", "256")))
     if call == "masked":
         return common | {
-            "capacity": ("whole tiles", "4 rows more", "a tile more"),
+            "capacity": ("whole tiles", "4 rows more", "a tile more", "the rows alone"),
             "expected_m": ("average", "1", "capacity", "past the capacity"),
             **({"alignment": alignments} if library.blackwell else {}),
             **dict.fromkeys("abd", whole),
@@ -270,6 +279,7 @@ def _case(call: str, library: Library, row: Row, rng: np.random.Generator) -> Ca
         return Case(call, size["m"], output="float32", **fields)
     if call == "masked":
         m = whole_tiles(wanted, settings) + {"4 rows more": 4, "a tile more": BLOCK}.get(row["capacity"], 0)
+        m = wanted if row["capacity"] == "the rows alone" else m
         hint = {"1": 1, "capacity": m, "past the capacity": 2 * m + 1}.get(row["expected_m"])
         return Case(call, m, k=size["k"], hint=hint, **fields)
     order = row["order"].removeprefix("by group").removesuffix(" and a hint")

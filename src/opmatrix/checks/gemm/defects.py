@@ -54,6 +54,13 @@ ROW_STRIDES = Defect(
     gpus=(9,),
     providers=_FORKS,
 )
+LAST_TILE = Defect(
+    "the masked product stores whole tiles, so a tile that passes a group's end lands in the next group",
+    f"{_DEEP_GEMM}/issues/268",
+    sign="^d: .* elements",
+    providers=_FORKS,
+    in_fakes=False,
+)
 # Up to this many outputs, Hopper's K-grouped kernel gives each SM one tile, with 78, 114 or 132 SMs. More may race.
 ONE_WAVE = 3 * 128 * 256
 
@@ -75,6 +82,7 @@ def rules(call: str, library: Library, sizes: Mapping[str, Mapping[str, Sequence
     found = [
         short(lambda m, a_scales: not lays_out_anew(library, a_scales) or any(each % 4 == 0 for each in sizes["m"][m])),
         short(lambda end, a_scales: not lays_out_anew(library, a_scales) or end != "cut"),
+        rule("masked-last-tile", LAST_TILE, lambda capacity: capacity != "the rows alone"),
     ]
     if library.blackwell:
         no_blocks = rule("float32-block-scales", ARANGE, lambda b_scales: not b_scales.endswith("blocks"))

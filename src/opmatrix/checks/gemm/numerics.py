@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opmatrix.checks import compare
-from opmatrix.checks.failures import CheckFailed, NotRun
+from opmatrix.checks.failures import CheckFailed, NotRun, named
 from opmatrix.checks.gemm.cases import Case
 from opmatrix.checks.gemm.inputs import Call, output, prepare
 from opmatrix.checks.gemm.library import OLD_NAMES, Library
@@ -25,6 +25,7 @@ _LARGEST_ALIGNMENT = 1024
 _MODELLED_PRODUCTS = 2**22
 # Of a case's tensors, at the peak.
 _HOST_COPIES, _DEVICE_COPIES = 4, 1.25
+_EVERY_K = [*range(16, 512, 16), *range(512, 4097, BLOCK)]
 _AXES = ("group", "row", "column")
 
 
@@ -49,6 +50,17 @@ def check_each(trial: Trial, cases: tuple[Case, ...]) -> None:
             check_product(trial, case)
         except NotRun as reason:
             trial.leave_out(f"{case.call} with {case.scales} scales", str(reason))
+
+
+def check_every_k(trial: Trial, case: Case) -> None:
+    """K decides how the work is split and how full a word of scales is. Where it can be, K is not compiled in."""
+    library = Library(trial.subject)
+    with contextlib.suppress(NotRun):
+        case = library.fitted(replace(case, compiled_dims="n"), library.names(case.task)[0])
+    check_product(trial, case)
+    for k in _EVERY_K[: trial.settings.examples or None]:
+        with named(f"with K = {k}"), contextlib.suppress(NotRun):
+            check_product(trial, replace(case, k=k))
 
 
 def check_mantissa_shows(trial: Trial, case: Case) -> None:

@@ -57,8 +57,7 @@ def cases(task: str, subject: Subject) -> SearchStrategy[Case]:
     return drawn.map(partial(_clear_of_known_defects, blackwell=library.blackwell))
 
 
-def any_case(task: str, subject: Subject) -> SearchStrategy[Case]:
-    """Any sizes with the usual options, or any classes of the contract together."""
+def from_the_contract(task: str, subject: Subject) -> SearchStrategy[Case]:
     try:
         whole = contract("dense" if task == "accumulate" else task, subject)
     except NotRun:
@@ -66,7 +65,7 @@ def any_case(task: str, subject: Subject) -> SearchStrategy[Case]:
     if task in ("dense", "accumulate"):
         own = Rule("it is the other task's", lambda add: (add in ("c", "in-place")) == (task == "accumulate"))
         whole = whole.with_rules([*whole.rules, own])
-    return cases(task, subject) | whole.strategy() if whole.completed({}) else cases(task, subject)
+    return whole.strategy() if whole.completed({}) else cases(task, subject)
 
 
 def _clear_of_known_defects(case: Case, *, blackwell: bool) -> Case:
@@ -99,7 +98,15 @@ CHECKS = [
         for call in ("dense", "contiguous", "masked", "k-grouped")
     ),
     *(
-        generated(f"generated/{task}", check_product, Case, partial(any_case, task), quick=count, full=4 * count)
+        generated(
+            f"generated/{task}",
+            check_product,
+            Case,
+            partial(cases, task),
+            quick=count,
+            full=4 * count,
+            then=partial(from_the_contract, task),
+        )
         for task, count in _EXAMPLES.items()
     ),
 ]

@@ -3,6 +3,8 @@
 import os
 from types import SimpleNamespace
 
+import numpy as np
+
 __version__ = "0.0.toy"
 bfloat16 = float8_e4m3fn = object()
 trapped = False
@@ -11,9 +13,19 @@ _GPUS = int(os.environ["TOY_GPUS"])
 
 class Tensor:
     dtype = None
+    offset = 0
 
     def __init__(self, array):
-        self.array = array
+        self.array, self.size = array, array.size
+
+    def __getitem__(self, index):
+        return Tensor(self.array[index])
+
+    def element_size(self):
+        return self.array.itemsize
+
+    def _holder_size(self):
+        return self.array.nbytes
 
     def detach(self):
         return self
@@ -24,6 +36,15 @@ class Tensor:
 
 def to_tensor(array, place):
     return Tensor(array)
+
+
+def from_dlpack(tensor):
+    return tensor
+
+
+def as_strided(tensor, shape, strides, offset):
+    array = tensor.array
+    return Tensor(np.ndarray(shape, array.dtype, array, offset, [stride * array.itemsize for stride in strides]))
 
 
 def is_compiled_with_cuda():
