@@ -171,6 +171,7 @@ def test_the_manual_gives_the_number_of_kernels(host):
             for check in select([SUITE], "quick")["deep_gemm"]:
                 session.run(check)
 
-    manual = (Path(__file__).parents[3] / "docs/numerics-gemm.md").read_text()
-    stated = int(re.search(r"at most (\d+) product kernels", manual)[1])
+    print(len(keys))
+    manual = (Path(__file__).parents[3] / "docs/performance.md").read_text()
+    stated = int(re.search(r"At most (\d+) product kernels", manual)[1])
     assert 0.8 * stated <= len(keys) <= stated

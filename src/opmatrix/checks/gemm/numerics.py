@@ -24,7 +24,7 @@ _LARGEST_ALIGNMENT = 1024
 # The model is slow, so a larger case is sampled.
 _MODELLED_PRODUCTS = 2**22
 # Of a case's tensors, at the peak.
-_HOST_COPIES, _DEVICE_COPIES = 4, 1.25
+_HOST_COPIES, _DEVICE_COPIES = 5, 1.25
 _EVERY_K = [*range(16, 512, 16), *range(512, 4097, BLOCK)]
 _AXES = ("group", "row", "column")
 
