@@ -33,11 +33,17 @@ KERNELS = [
 
 def soak(subject, name, examples, share):
     (check,) = select([SUITE], "quick", ["generated/calls"])[SUITE.operator]
-    with Session(SUITE, subject, Settings(seed=zlib.crc32(name.encode()), examples=round(share * examples))) as session:
+    seed = zlib.crc32(name.encode())
+    with Session(SUITE, subject, Settings(seed=seed, examples=round(share * examples))) as session:
         result = session.run(check)
     assert result.status == "passed", result.detail
     assert int(result.data["notes"]["cases"][0]) >= CASES_EACH * (share if share == 1 else share / 2)
     print(result.summary)
+
+    with Session(SUITE, subject, Settings(seed=seed, examples=None if share == 1 else 4)) as session:
+        for check in select([SUITE], "quick", ["pairs", *["again", "large"] * (share == 1)])[SUITE.operator]:
+            result = session.run(check)
+            assert result.status != "failed", result.detail
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)

@@ -44,9 +44,9 @@ def not_run(results, operator, provider):
 
 
 def fixed_groups(operator):
-    """All but the generated cases, which tests/mutants runs on the same fakes."""
+    """All but the generated cases and the pairs, which tests/mutants runs on the same fakes."""
     groups = {check.id.partition("/")[0] for check in select([suite_for(operator)], "quick")[operator]}
-    return [f"--case={operator}/{group}" for group in sorted(groups - {"generated"})]
+    return [f"--case={operator}/{group}" for group in sorted(groups - {"generated", "pairs"})]
 
 
 ATTENTION_AND_GEMM = [*fixed_groups("flashmask_attention"), *fixed_groups("deep_gemm")]
@@ -61,11 +61,11 @@ def short_and_whole(*deep_ep):
 def test_blackwell_runs_the_fork_and_the_built_ins_with_deep_ep_on_one_worker(tmp_path, cases):
     results, printed = rehearse(tmp_path, "sm100", "-n", "2", *cases, measured=True)
     assert not_run(results, "deep_gemm", "new") == set()
-    for provider, lacking in (("new", 11), ("paddle", 16)):
+    for provider, lacking in (("new", 14), ("paddle", 19)):
         left_out = not_run(results, "flashmask_attention", provider)
         assert len(left_out) == lacking
         assert "refusals/unsupported-head-dim" in left_out, "only a provider that never falls back refuses it"
-    for provider, lacking in (("new", 1), ("paddle", 8)):
+    for provider, lacking in (("new", 1), ("paddle", 9)):
         assert sum(check.startswith("2-ranks/") for check in not_run(results, "deep_ep", provider)) == lacking
     assert len(set(re.findall(r"\[(gw\d)\].* PASSED .*\[deep_ep\[", printed))) == 1
 

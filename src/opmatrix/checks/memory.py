@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -16,6 +17,9 @@ _LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory
 
 
 def require(bridge: Bridge, host: float, device: float) -> None:
+    if host + device > GIB:
+        # The traceback of a case that failed keeps its tensors in a cycle.
+        gc.collect()
     needs = [("memory", host + device * (bridge.device == "cpu"), free_on_the_host())]
     if bridge.device == "gpu":
         needs.append(("GPU memory", device, bridge.free_bytes()))

@@ -207,7 +207,7 @@ def _aligned(values: Values) -> None:
     the output does not cancel either. The signs of q alternate, which keeps the scores near 0.
     """
     signs = values.rng.choice([1, 1, 1, -1], (*values.k.shape[:3], 1))
-    values.q = np.abs(values.q) * np.resize(np.float32([0.25, -0.25]), values.q.shape[3])
+    values.q = np.abs(values.q) * np.resize(np.array([0.25, -0.25], np.float32), values.q.shape[3])
     values.k, values.v = np.copysign(values.k, signs, dtype=np.float32), np.copysign(values.v, signs, dtype=np.float32)
     values.dout = np.abs(values.dout) * 2.0**-4
 

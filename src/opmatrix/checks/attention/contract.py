@@ -41,7 +41,12 @@ _STEPS = {"just under a tile edge": -1, "on a tile edge": 0, "just over a tile e
 _LENGTHS = [_SHORT, "1", *_STEPS, _SEVERAL]
 _GROUPS = {"1": 1, "2": 2, "no power of two": 3, "4": 4}
 _BATCH, _HEADS, _QUERIES, _KEYS = "batch past 255", "heads past 255", "queries past 4,096", "keys past 4,096"
-_SCALES = {"default": [None], "small": [2.0**-6, 0.03], "large": [0.3, 0.5], "1 or more": [1.0, 2.0]}
+_SCALES: dict[str, list[float | None]] = {
+    "default": [None],
+    "small": [2.0**-6, 0.03],
+    "large": [0.3, 0.5],
+    "1 or more": [1.0, 2.0],
+}
 _SAMPLED_ROWS = 128
 
 # "all-gaps" has the gaps of the first two.
