@@ -11,9 +11,11 @@ import numpy as np
 
 # The first call of a shape compiles its kernel, and the next ones raise the clocks.
 WARM_UP = 3
-FEWEST_CALLS, MOST_CALLS = 15, 500
-# A short kernel is called for this long, so that one disturbance cannot move the median.
-SECONDS = 0.05
+FEWEST_CALLS = 15
+# Another program can slow every call for a tenth of a second. That must not move the median.
+SECONDS = 0.5
+# Ranks must agree on the count, so they cannot go by a clock.
+CALLS_TOGETHER = 100
 # A fake's time is never compared: it only shows that the option works.
 CALLS_OF_A_FAKE = 3
 
@@ -27,7 +29,7 @@ def measure(once: Callable[[], float], *, fixed_calls: int | None = None) -> lis
         once()
     end = time.perf_counter() + SECONDS
     samples = [once() for _ in range(fixed_calls or FEWEST_CALLS)]
-    while not fixed_calls and len(samples) < MOST_CALLS and time.perf_counter() < end:
+    while not fixed_calls and time.perf_counter() < end:
         samples.append(once())
     lower, median, upper = np.quantile(samples, [0.25, 0.5, 0.75])
     return [float(median), float(upper - lower)]

@@ -105,7 +105,7 @@ class Trial:
             return time.perf_counter() - start
 
         once.__name__ = label
-        fixed = timing.CALLS_OF_A_FAKE if self.subject.backend == "fake" else timing.FEWEST_CALLS * together
+        fixed = timing.CALLS_OF_A_FAKE if self.subject.backend == "fake" else timing.CALLS_TOGETHER * together
         timing.merge(self.times, {self.case: {label: timing.measure(lambda: self.call(once), fixed_calls=fixed)}})
 
     def need_memory(self, *, host: float, device: float = 0) -> None:

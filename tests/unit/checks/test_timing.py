@@ -61,7 +61,16 @@ def test_the_compile_the_preparation_and_one_stall_are_not_in_the_median(device)
     assert "kernel 10 ms (spread 2)" in result.summary
 
 
-@pytest.mark.parametrize(("seconds", "together", "calls"), [(1, False, 18), (2**-10, False, 55), (1e-6, True, 18)])
+def test_a_disturbance_of_a_fifth_of_a_second_is_not_in_the_median(device):
+    def kernel():
+        device.launch(0.003 if device.now < 0.2 else 0.002)
+
+    result = run(device, lambda trial: trial.time("kernel", kernel))
+
+    assert result.data["times"]["kernel"]["median"] == pytest.approx(0.002)
+
+
+@pytest.mark.parametrize(("seconds", "together", "calls"), [(1, False, 18), (2**-10, False, 515), (1e-6, True, 103)])
 def test_a_short_kernel_is_called_more_often_unless_ranks_must_agree(device, seconds, together, calls):
     made = []
     run(device, lambda trial: trial.time("kernel", lambda: made.append(device.launch(seconds)), together=together))
