@@ -41,6 +41,13 @@ def is_in(value, name):
     return int(low) <= value <= int(high or low)
 
 
+def test_a_shuffled_and_cut_case_has_one_shape_so_that_it_can_be_refilled():
+    case = Case("contiguous", 0, 8, 16, groups=(130, 0, 294), order="shuffled", cut=True)
+    problems = [draw(case, np.random.default_rng(seed), power_of_two=False) for seed in range(10)]
+    assert {problem.shape for problem in problems} == {(256 + 294, 8)}
+    assert len({problem.layout.tobytes() for problem in problems}) > 1
+
+
 @pytest.mark.parametrize("host", ["sm90", "sm100"])
 def test_each_row_gives_a_case_of_its_classes_that_the_library_takes(host):
     rng = np.random.default_rng(0)

@@ -150,9 +150,13 @@ def _indices(case: Case, alignment: int, rng: np.random.Generator) -> Array:
     runs = [[group] * size + [-1] * (-size % alignment) for group, size in enumerate(case.groups)]
     spare = [-1] * (count_blocks(case.m, alignment) * alignment)
     indices = np.array([index for run in [*runs, spare] for index in run], np.int32)
+    if case.cut:
+        indices = indices[: np.flatnonzero(indices >= 0).max(initial=-1) + 1]
     if case.order == "shuffled":
-        indices = rng.permutation(indices.reshape(-1, alignment)).ravel()
-    return indices[: np.flatnonzero(indices >= 0).max(initial=-1) + 1] if case.cut else indices
+        # A cut tile stays last, so that the case alone decides the shapes.
+        whole = len(indices) - len(indices) % alignment
+        indices[:whole] = rng.permutation(indices[:whole].reshape(-1, alignment)).ravel()
+    return indices
 
 
 def _spoil(codes: Array, padding: Array, rng: np.random.Generator) -> None:
