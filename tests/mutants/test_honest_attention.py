@@ -49,7 +49,7 @@ def soak(subject, name, examples, share):
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_a_tiled_kernel_raises_no_alarm(kernel, share):
     with planted(SUITE.operator, kernel) as subject:
-        soak(subject, kernel.name, 230, share)
+        soak(subject, kernel.name, 270, share)
 
 
 def test_whole_matrices_in_paddles_float32_raise_no_alarm(share):

@@ -65,5 +65,6 @@ def test_the_tensor_cores_own_arithmetic_raises_no_alarm(host, seed):
         results = [session.run(check) for check in select([SUITE], "quick")["deep_gemm"]]
 
     assert [result.detail for result in results if result.outcome == "failed"] == []
-    assert {result.data["model"]["share"] for result in results if "model" in result.data} == {1}
+    passed = [result for result in results if result.status == "passed"]
+    assert {result.data["model"]["share"] for result in passed if "model" in result.data} == {1}
     print({result.check: round(result.data["margin"], 3) for result in results if "bounded/add" in result.name})

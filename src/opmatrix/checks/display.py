@@ -115,7 +115,8 @@ def tally_lines(results: Iterable[Result]) -> Iterator[str]:
         if bounded := [result for result in group if result.status == "passed" and "margin" in result.data]:
             tightest = max(bounded, key=lambda result: result.data["margin"])
             words.append(f"largest margin {tightest.data['margin']:.3f} in {tightest.check}")
-        if models := [result.data["model"] for result in group if "model" in result.data]:
+        # A known defect's wrong numbers say nothing about how the hardware adds.
+        if models := [each.data["model"] for each in group if "model" in each.data and each.role != "expected"]:
             lowest = min(model["share"] for model in models)
             words.append(f"{'at least ' if lowest < 1 else ''}{percent(lowest)} equal to the hardware model")
         yield f"{name:<{width}}  {one_line(', '.join(words))}"

@@ -14,6 +14,7 @@ from opmatrix.checks.session import Session
 from opmatrix.checks.subject import open_subject
 from opmatrix.checks.suites import find
 from opmatrix.checks.target import Settings, Target
+from opmatrix.cli import main
 
 SMALL_M, ARANGE, STORAGE, RACE = "small-m-with-c", "float32-block-scales", "odd-m-row-major-scales", "dead-channel"
 STRIDES = "strided-operands-with-c"
@@ -143,3 +144,10 @@ def test_another_correct_arithmetic_passes_with_a_lower_share_of_equal_bits():
     )
     assert "100% equal to the hardware model" in same.summary
     assert "approximated" in approximated.summary and "model" not in approximated.data
+
+
+def test_a_known_defect_does_not_lower_the_share_that_equals_the_hardware_model(capsys):
+    cases = ["--case", "reports/strided-operands-with-c", "--case", "bounded/add"]
+    assert main(["check", "deep_gemm", "--backend", "fake", "--host", "sm90", *cases]) == 0
+    summary = capsys.readouterr().out.splitlines()[-2]
+    assert "1 expected failure" in summary and summary.endswith(", 100% equal to the hardware model")
