@@ -15,7 +15,8 @@ HUGE = 2**28
 def to_numpy(tensor: Any) -> Array:
     if tensor.size < HUGE or tensor.dtype != paddle.bfloat16 or not tensor.is_contiguous():
         return tensors.to_numpy(tensor)
-    return np.from_dlpack(tensor.detach().view(paddle.int16)).view(ml_dtypes.bfloat16)
+    shared: Array = np.from_dlpack(tensor.detach().view(paddle.int16)).view(ml_dtypes.bfloat16)
+    return shared
 
 
 def to_tensor(array: Array) -> Any:

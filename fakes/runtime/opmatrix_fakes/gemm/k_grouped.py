@@ -103,7 +103,7 @@ def _accumulate(lefts: list[Pair], rights: list[Pair], d: Any, c: Any, ks: Seque
         return
     total = starting_values(d, c)
     require_launchable(d)
-    if architecture() == HOPPER and sum(ks):
+    if architecture() == HOPPER and any(ks):
         defects.compile_weight_gradient(d.shape[1])
     multiply = multiplier(d.shape[1], d.shape[2], sum(ks))
     groups = [group for group, k in enumerate(ks) if k]
