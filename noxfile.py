@@ -135,7 +135,10 @@ def coverage(session: nox.Session) -> None:
 def soak(session: nox.Session) -> None:
     """Long tests, and the long forms of those that the other sessions run in short."""
     folders = ("tests/unit", "tests/mutants", "tests/rehearsal", "tests/package")
-    run(session, "pytest", "-n", "auto", "-m", "soak", *folders)
+    planted = "tests/mutants/test_planted.py"
+    run(session, "pytest", "-n", "auto", "-m", "soak", f"--ignore={planted}", *folders)
+    # Alone, since each of these takes up to 13 GiB.
+    run(session, "pytest", "-m", "soak", "-rs", planted)
     run_consumers(session, "-m", "soak")
 
 

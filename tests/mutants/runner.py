@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 
+import pytest
+
 from mutants.bugs import Bug, planted
 from opmatrix.checks.model import Check, Suite
 from opmatrix.checks.session import Session
@@ -25,7 +27,9 @@ def catch(suite: Suite, bug: Bug) -> Result:
     """The failure that exposes the bug. Asserts that it is a wrong answer, and that the bug is its cause."""
     with planted(suite.operator, bug) as subject, Session(suite, subject, SETTINGS) as session:
         outcomes = ((check, session.run(check)) for check in _profile(suite, bug))
-        check, result = next((pair for pair in outcomes if pair[1].outcome == "failed"), (None, None))
+        check, result = next((pair for pair in outcomes if pair[1].outcome == "failed" or bug.large), (None, None))
+    if result and result.status == "not run" and "GiB of memory" in result.summary:
+        pytest.skip(result.summary)
     assert check and result, f"{bug.name} passed every check of the quick profile on {bug.host}"
     assert result.data["kind"] == "mismatch", f"{bug.name} is not caught: this is no wrong answer.\n{result.detail}"
     control = _without_the_bug(suite, check, bug.host, bug.provider)
