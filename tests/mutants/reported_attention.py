@@ -10,24 +10,19 @@ import numpy as np
 import paddle
 
 from mutants.bugs import Bug
+from opmatrix.checks.bridge import PaddleBridge
+
+BRIDGE = PaddleBridge("cpu")
 
 TILE = 128
 
 
-def _array(tensor):
-    values = tensor.numpy()
-    return values.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else values
-
-
 def _floats(tensor):
-    return _array(tensor).astype(np.float32)
+    return BRIDGE.array(tensor).astype(np.float32)
 
 
 def _like(tensor, values):
-    values = np.ascontiguousarray(values.astype(_array(tensor).dtype))
-    if tensor.dtype == paddle.bfloat16:
-        return paddle.to_tensor(values.view(np.int16)).view(paddle.bfloat16)
-    return paddle.to_tensor(values)
+    return BRIDGE.tensor(values.astype(BRIDGE.array(tensor).dtype))
 
 
 class _Edited(paddle.autograd.PyLayer):
@@ -82,7 +77,7 @@ def _hidden(columns, causal, rows, keys):
 @_fault
 def _maximum_stuck_at_zero(attend, q, k, v, indices, options):
     out, lse, *rest = attend(q, k, v, indices)
-    dtype, rows, keys, heads = _array(q).dtype, q.shape[1], k.shape[1], q.shape[2]
+    dtype, rows, keys, heads = BRIDGE.array(q).dtype, q.shape[1], k.shape[1], q.shape[2]
     new_lse = _floats(lse)
     # With a maximum of 0 in place of the true one, only weights that underflow come out differently.
     low = np.isfinite(new_lse) & (new_lse < np.log(float(ml_dtypes.finfo(dtype).smallest_normal)))
@@ -149,7 +144,7 @@ def _padded_keys_overflow(attend, q, k, v, indices, options):
     query = _Edited.apply(q, backward=lambda dq: np.where(overflows[-1][..., None], np.nan, dq))
     out, lse, *rest = attend(query, k, v, indices)
     values, row_lse = _floats(out), _floats(lse)[..., : q.shape[1]].transpose(0, 2, 1)
-    largest = float(ml_dtypes.finfo(_array(q).dtype).max)
+    largest = float(ml_dtypes.finfo(BRIDGE.array(q).dtype).max)
 
     def note(dout):
         # A key past the end scores 0. Its dS rounds to infinity, and then meets that key's zeros.
@@ -163,13 +158,15 @@ def _padded_keys_overflow(attend, q, k, v, indices, options):
 class _DenseGradient(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx, tensor):
-        return _like(tensor, _array(tensor))
+        return _like(tensor, BRIDGE.array(tensor))
 
     @staticmethod
     def backward(ctx, gradient):
         if gradient.is_contiguous() or gradient.strides[3] != 1:
             return gradient
-        in_memory = _array(gradient).transpose(np.argsort([-stride for stride in gradient.strides], kind="stable"))
+        in_memory = BRIDGE.array(gradient).transpose(
+            np.argsort([-stride for stride in gradient.strides], kind="stable")
+        )
         return _like(gradient, in_memory.reshape(gradient.shape))
 
 

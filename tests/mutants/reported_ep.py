@@ -5,27 +5,14 @@ They were written without sight of the checks. Where a source shows only the sym
 
 import functools
 import inspect
+from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
-import paddle
 
 from mutants.bugs import Bug
+from opmatrix.checks.bridge import PaddleBridge
 
-# Paddle hands these types over as integers.
-CARRIED = [(paddle.bfloat16, ml_dtypes.bfloat16, np.int16), (paddle.float8_e4m3fn, ml_dtypes.float8_e4m3fn, np.int8)]
-
-
-class _Module:
-    def __init__(self, honest, **replaced):
-        self._honest = honest
-        vars(self).update(replaced)
-
-    def __getattr__(self, name):
-        return getattr(self._honest, name)
-
-    def __dir__(self):
-        return dir(self._honest)
+BRIDGE = PaddleBridge("cpu")
 
 
 def _after(**edits):
@@ -41,21 +28,13 @@ def _after(**edits):
 
     def wrap(module):
         methods = {name: method(getattr(module.Buffer, name), edit) for name, edit in edits.items()}
-        return _Module(module, Buffer=type("Buffer", (module.Buffer,), methods))
+        return SimpleNamespace(**vars(module) | {"Buffer": type("Buffer", (module.Buffer,), methods)})
 
     return wrap
 
 
-def _array(tensor):
-    values = tensor.numpy().copy()
-    return next((values.view(real) for dtype, real, _ in CARRIED if tensor.dtype == dtype), values)
-
-
 def _write(tensor, values):
-    if values.size:
-        carrier = next((carrier for dtype, _, carrier in CARRIED if tensor.dtype == dtype), None)
-        source = paddle.to_tensor(np.ascontiguousarray(values).view(carrier or values.dtype))
-        tensor.detach().copy_(source.view(tensor.dtype) if carrier else source, True)
+    BRIDGE.overwrite(tensor, BRIDGE.tensor(values))
 
 
 def _on_arrival(result, damage):
@@ -74,7 +53,7 @@ def _on_arrival(result, damage):
 
 def _stage_refilled_early(buffer, given, result):
     def damage():
-        rows = _array(result[0])
+        rows = BRIDGE.array(result[0])
         # Only a block with several tokens reuses a stage. The next token's load then lands in part of it.
         token = np.random.default_rng([buffer.rank, len(rows)]).integers(len(rows) - 1)
         rows[token, : rows.shape[1] // 4] = rows[token + 1, : rows.shape[1] // 4]
@@ -86,7 +65,7 @@ def _stage_refilled_early(buffer, given, result):
 def _padding_keeps_old_experts(buffer, given, result):
     if result[1] is None or 0 in result[1].shape:
         return result
-    indices = _array(result[1])
+    indices = BRIDGE.array(result[1])
     if given.get("num_worst_tokens", 0) > 0:
         padding = (indices < 0).all(axis=1)
         indices[padding] = np.resize(getattr(buffer, "_freed", np.zeros(1, np.int64)), indices.shape)[padding]
@@ -103,7 +82,7 @@ def _counts_move_with_the_shape(buffer, given, result):
 
     def damage():
         # A flag that nobody cleaned passes for a sender's count, so its rows are not waited for.
-        counts = _array(result[1])
+        counts = BRIDGE.array(result[1])
         counts[counts.argmax()] //= 2
         _write(result[1], counts)
 
@@ -127,7 +106,7 @@ def _slot_freed_before_it_is_read(module):
         channels, slots = config.get("num_sms", 20) // 2, config.get("num_max_nvl_chunked_recv_tokens", 256)
         if result[0].shape[0] <= slots:
             return result
-        rows, in_rank = _array(result[0]), given["handle"][4].numpy()
+        rows, in_rank = BRIDGE.array(result[0]), given["handle"][4].numpy()
         share = -(-len(rows) // max(channels, 1))
         for start in range(0, len(rows), share):
             for sent in in_rank[start : start + share].T:
@@ -137,7 +116,7 @@ def _slot_freed_before_it_is_read(module):
         _write(result[0], rows)
         return result
 
-    return _Module(_after(combine=edit)(module), Config=Config)
+    return SimpleNamespace(**vars(_after(combine=edit)(module)) | {"Config": Config})
 
 
 def _peak_starts_from_old_memory(buffer, given, result):
@@ -145,8 +124,8 @@ def _peak_starts_from_old_memory(buffer, given, result):
         return result
 
     def damage():
-        codes, peaks = map(_array, result[0])
-        used = np.arange(codes.shape[1]) < _array(result[1])[:, None]
+        codes, peaks = map(BRIDGE.array, result[0])
+        used = np.arange(codes.shape[1]) < BRIDGE.array(result[1])[:, None]
         old, buffer._peak = getattr(buffer, "_peak", np.float32(0)), peaks[used].max(initial=0)
         low = used & (peaks[..., 0] < old)
         if low.any():
@@ -161,7 +140,7 @@ def _event_fires_early(buffer, given, result):
     _land(buffer, given, None)
     tensor = result[0][0] if isinstance(result[0], tuple) else result[0]
     if given.get("async_finish") and 0 not in tensor.shape:
-        rows = _array(tensor)
+        rows = BRIDGE.array(tensor)
         buffer._in_flight = tensor, rows.copy()
         rows[-1] = 0
         _write(tensor, rows)

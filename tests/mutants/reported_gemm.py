@@ -5,12 +5,15 @@ They were written without sight of the checks. Where a source shows only the sym
 
 import functools
 import re
+from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 import paddle
 
 from mutants.bugs import Bug
+from opmatrix.checks.bridge import PaddleBridge
+
+BRIDGE = PaddleBridge("cpu")
 
 DENSE = r"fp8(_fp4)?_gemm_(nt|nn|tn|tt)"
 CONTIGUOUS = r"m_grouped_fp8(_fp4)?_gemm_nt_contiguous"
@@ -21,33 +24,20 @@ K_GROUPED = r"k_grouped_fp8_gemm_(nt|tn)_contiguous"
 def _fault(names):
     """Make a `wrap` of faulty(gemm, a, b, d, ...), which replaces the functions whose names match."""
 
-    class Module:
-        def __init__(self, faulty, honest):
-            self._faulty, self._honest = faulty, honest
-
-        def __getattr__(self, name):
-            found = getattr(self._honest, name)
-            if not re.fullmatch(names, name):
-                return found
-            replacement = functools.partial(self._faulty, found)
+    def wrap(faulty, honest):
+        module = SimpleNamespace(**vars(honest))
+        for name in filter(re.compile(names).fullmatch, vars(honest)):
+            found = getattr(honest, name)
+            replacement = functools.partial(faulty, found)
             replacement.__name__, replacement.__doc__ = name, found.__doc__
-            return replacement
+            setattr(module, name, replacement)
+        return module
 
-        def __dir__(self):
-            return dir(self._honest)
-
-    return lambda faulty: functools.partial(Module, faulty)
-
-
-def _array(tensor):
-    values = tensor.numpy()
-    return values.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else values
+    return lambda faulty: functools.partial(wrap, faulty)
 
 
 def _write(tensor, values):
-    values = np.ascontiguousarray(values)
-    source = paddle.to_tensor(values.view(np.int16) if values.dtype == ml_dtypes.bfloat16 else values)
-    tensor.detach().copy_(source.view(tensor.dtype) if source.dtype != tensor.dtype else source)
+    BRIDGE.overwrite(tensor, BRIDGE.tensor(values))
 
 
 def _laid_out_like(scales, values):
@@ -69,11 +59,11 @@ def _tile_runs_into_next_group(gemm, a, b, d, masked_m, *args, **kwargs):
     # A tile of 64 rows takes in the next group's first rows, and multiplies them by its own group's weights.
     earlier = [np.roll(part.numpy(), 1, axis=0) for part in b]
     codes = paddle.to_tensor(earlier[0].view(np.int8)).view(b[0].dtype)
-    values = _array(d).copy()
+    values = BRIDGE.array(d)
     gemm(a, (codes, _laid_out_like(b[1], earlier[1])), d, masked_m, *args, **kwargs)
     for group in range(1, groups):
         if busy[group - 1]:
-            values[group, : 64 - m] = _array(d)[group, : 64 - m]
+            values[group, : 64 - m] = BRIDGE.array(d)[group, : 64 - m]
     _write(d, values)
 
 
@@ -146,9 +136,9 @@ def _split_starts_inside_a_scale_word(gemm, a, b, d, *args, **kwargs):
 def _rows_of_d_taken_for_adjacent(gemm, a, b, d, *args, **kwargs):
     if d.ndim != 2 or 0 in d.shape or d.shape[0] == 1 or d.strides[0] <= d.shape[1]:
         return gemm(a, b, d, *args, **kwargs)
-    before = _array(d).copy()
+    before = BRIDGE.array(d)
     gemm(a, b, d, *args, **kwargs)
-    values = _array(d).copy()
+    values = BRIDGE.array(d)
     _write(d, before)
     # Paddle counts this offset in bytes from the start of the storage.
     return _write(d.detach().as_strided(d.shape, [d.shape[1], 1], d.offset), values)
