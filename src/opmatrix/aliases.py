@@ -8,7 +8,7 @@ from types import ModuleType
 
 # From a module to the released ones whose names it now holds. All are inside opmatrix.
 MOVED = {
-    "checks.attention.cases": ["checks.attention.case", "checks.attention.families", "checks.attention.values"],
+    "checks.attention.cases": ["checks.attention.case", "checks.attention.families"],
     "checks.attention.library": ["checks.attention.routes"],
     "checks.attention.strategies": ["checks.attention.strategy"],
     "checks.compare": ["checks.errormap"],

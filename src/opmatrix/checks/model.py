@@ -131,3 +131,8 @@ class Suite:
     def __post_init__(self) -> None:
         if repeated := [id for id, times in Counter(check.id for check in self.checks).items() if times > 1]:
             raise ValueError(f"{self.operator} has more than one check named {', '.join(repeated)}")
+
+
+def fields_to_show(case: object, *always: str) -> dict[str, Any]:
+    """Those named, and those that differ from their default: a case has too many fields to show all."""
+    return {name: value for name, value in vars(case).items() if name in always or value != getattr(type(case), name)}

@@ -8,8 +8,9 @@ import paddle
 import pytest
 
 from opmatrix.checks.attention import SUITE
-from opmatrix.checks.attention.cases import KINDS, Case
+from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.inputs import Inputs
+from opmatrix.checks.attention.values import KINDS
 from opmatrix.checks.session import Session
 from opmatrix.checks.subject import open_subject
 from opmatrix.checks.suites import select

@@ -11,10 +11,11 @@ from typing import Any
 
 from numpy.random import Generator
 
-from opmatrix.checks.attention.cases import EDGE, FAMILIES, KINDS, TRAINED, Case
+from opmatrix.checks.attention.cases import EDGE, FAMILIES, TRAINED, Case
 from opmatrix.checks.attention.layouts import BROADCASTS, FUSED, LAYOUTS
 from opmatrix.checks.attention.library import Route, routes
 from opmatrix.checks.attention.numerics import matches_reference
+from opmatrix.checks.attention.values import KINDS
 from opmatrix.checks.contracts import Class, Contract, Row, Rule
 from opmatrix.checks.failures import NotRun
 from opmatrix.checks.model import Check, pairwise

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opmatrix.checks.attention.cases import KINDS, Case, Values
+from opmatrix.checks.attention.cases import Case
 from opmatrix.checks.attention.layouts import shared_axes
+from opmatrix.checks.attention.values import KINDS, Values
 from opmatrix.checks.bridge import Array
 from opmatrix.reference import masks
 from opmatrix.reference.attention import Attention, Call, attention

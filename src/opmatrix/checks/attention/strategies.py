@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from opmatrix.checks.attention.cases import EDGE, FAMILIES, KINDS, Case
+from opmatrix.checks.attention.cases import EDGE, FAMILIES, Case
 from opmatrix.checks.attention.contract import contract, newest
 from opmatrix.checks.attention.library import routes
+from opmatrix.checks.attention.values import KINDS
 from opmatrix.checks.subject import Subject
 from opmatrix.errors import UsageError
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
+from opmatrix.checks.model import fields_to_show
+
 # Of one tensor. A case that needs more memory than the host has is not run.
 MAX_ELEMENTS = 2**32
 PATTERNS = ("random", "holes", "nowhere", "one-expert", "crowded", "stay-home", "away", "runs", "repeated")
@@ -88,9 +90,8 @@ class Traffic:
             raise ValueError(f"tokens times hidden must be at most {MAX_ELEMENTS:,}")
 
     def __repr__(self) -> str:
-        always, kind = ("tokens", "local_experts", "top_k", "hidden"), type(self)
-        shown = {name: value for name, value in vars(self).items() if name in always or value != getattr(kind, name)}
-        return f"{kind.__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+        shown = fields_to_show(self, "tokens", "local_experts", "top_k", "hidden")
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     @property
     def most_tokens(self) -> int:

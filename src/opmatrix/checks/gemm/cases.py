@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from opmatrix.checks.gemm.values import KINDS
+from opmatrix.checks.model import fields_to_show
 from opmatrix.reference.gemm import refuse_if_too_large
 from opmatrix.reference.quantise import BLOCK, NARROW_BLOCK
 
@@ -125,7 +126,7 @@ class Case:
         self._check_size()
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in vars(self).items() if name in "mnk" or value != getattr(Case, name)}
+        shown = fields_to_show(self, "m", "n", "k")
         return f"Case({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     @property
@@ -220,11 +221,6 @@ class Case:
             _need(max(self.elements) <= _MOST_ELEMENTS, f"a tensor has at most {_MOST_ELEMENTS:,} elements")
         else:
             refuse_if_too_large(self.elements[2] * self.depth, max(self.elements))
-
-
-def whole_tiles(rows: int, settings: Mapping[str, int]) -> int:
-    """Tiles have at most 128 rows on Hopper, and on Blackwell as many as the alignment."""
-    return max(rows + -rows % tile for tile in (BLOCK, settings.get(ALIGNMENT, BLOCK)))
 
 
 def _need(holds: bool, rule: str) -> None:

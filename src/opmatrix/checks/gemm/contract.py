@@ -12,7 +12,7 @@ import numpy as np
 
 from opmatrix.checks.contracts import Class, Contract, Row, Rule
 from opmatrix.checks.gemm import defects
-from opmatrix.checks.gemm.cases import ALIGNMENT, Case, whole_tiles
+from opmatrix.checks.gemm.cases import ALIGNMENT, Case
 from opmatrix.checks.gemm.library import Library
 from opmatrix.checks.subject import Subject
 from opmatrix.reference.quantise import BLOCK, NARROW_BLOCK
@@ -236,7 +236,7 @@ def _work(call: str, size: Mapping[str, int]) -> _Work:
         depth = k + BLOCK * (groups - 1)
         return _Work(max(groups * size["m"] * n, max(size["m"], n) * depth), size["m"] * n * depth)
     busy = size["m"] if call == "dense" else size["rows"]
-    rows = busy if call == "dense" else whole_tiles(busy, {})
+    rows = busy if call == "dense" else _whole_tiles(busy, {})
     rows = rows * groups if call == "masked" else rows + BLOCK * (groups - 1)
     return _Work(max(rows * max(n, k), groups * n * k), (busy + 8 * (groups - 1)) * n * k)
 
@@ -278,13 +278,18 @@ def _case(call: str, library: Library, row: Row, rng: np.random.Generator) -> Ca
     if call == "k-grouped":
         return Case(call, size["m"], output="float32", **fields)
     if call == "masked":
-        m = whole_tiles(wanted, settings) + {"4 rows more": 4, "a tile more": BLOCK}.get(row["capacity"], 0)
+        m = _whole_tiles(wanted, settings) + {"4 rows more": 4, "a tile more": BLOCK}.get(row["capacity"], 0)
         m = wanted if row["capacity"] == "the rows alone" else m
         hint = {"1": 1, "capacity": m, "past the capacity": 2 * m + 1}.get(row["expected_m"])
         return Case(call, m, k=size["k"], hint=hint, **fields)
     order = row["order"].removeprefix("by group").removesuffix(" and a hint")
     case = Case(call, BLOCK * (row["end"] == "spare tile"), k=size["k"], order=order, cut=row["end"] == "cut", **fields)
     return replace(case, hint=wanted) if row["order"] == "ends and a hint" else case
+
+
+def _whole_tiles(rows: int, settings: Mapping[str, int]) -> int:
+    """Tiles have at most 128 rows on Hopper, and on Blackwell as many as the alignment."""
+    return max(rows + -rows % tile for tile in (BLOCK, settings.get(ALIGNMENT, BLOCK)))
 
 
 def _members(call: str, library: Library, name: str, row: Row) -> Sequence[int]:
