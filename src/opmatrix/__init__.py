@@ -18,7 +18,9 @@ else:
             raise AttributeError(f"module 'opmatrix' has no attribute {name!r}")
         from opmatrix import loader
 
-        return getattr(loader, name)
+        # Kept, since no import works at exit, where a __del__ may ask.
+        globals().update({each: getattr(loader, each) for each in __all__})
+        return globals()[name]
 
     def __dir__():
         return sorted({*globals(), *__all__})

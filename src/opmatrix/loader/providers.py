@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
+import sys
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from opmatrix.loader import hardware, proxy
+from opmatrix.loader import hardware, proxy, turns
 from opmatrix.loader.catalog import FLEET_ROOTS, OPERATORS, ROOT, Operator
 from opmatrix.loader.presence import is_installed
 from opmatrix.loader.resolution import Attempt, Status
@@ -42,6 +42,8 @@ class Providers:
         return self._answers[key]
 
     def _fetch(self, name: str, provider: str) -> Any:
+        if sys.is_finalizing():
+            raise ImportError(f"Python is shutting down, and can import no more. Load {name} before the exit.")
         if provider == "standalone":
             return _from_standalone(OPERATORS[name])
         if provider == "paddle":
@@ -56,7 +58,7 @@ class Providers:
 
     def _import_root(self, name: str) -> ModuleType:
         try:
-            return importlib.import_module(name)
+            return turns.import_module(name)
         except Exception as error:
             # Each new try would cost seconds and leave more proxy finders behind.
             self._root_failures[name] = error
@@ -107,7 +109,7 @@ def _from_paddle(operator: Operator) -> Any:
 
 
 def _entry_point(module_name: str, operator: Operator) -> Any:
-    module = importlib.import_module(module_name)
+    module = turns.import_module(module_name)
     return getattr(module, operator.function) if operator.function else module
 
 

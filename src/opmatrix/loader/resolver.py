@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
-import threading
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from opmatrix.errors import UsageError, choose
-from opmatrix.loader import hardware
-from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, PROVIDERS, ROOT
+from opmatrix.loader import hardware, turns
+from opmatrix.loader.catalog import FLEET_ROOTS, LIBRARIES, LOADABLE, OPERATORS, PROVIDERS, ROOT
 from opmatrix.loader.providers import Providers
 from opmatrix.loader.resolution import Attempt, Resolution, Unavailable
 
@@ -23,11 +23,11 @@ logger = logging.getLogger("opmatrix")
 class _Cache:
     providers: Providers = field(default_factory=Providers)
     resolutions: dict[tuple[str, tuple[str, ...]], Resolution] = field(default_factory=dict)
+    last_attention_version: int | None = None
 
 
 _cache = _Cache()
-# One lock for all operators: importing a provider edits sys.path, sys.modules and sys.meta_path.
-_lock = threading.RLock()
+_PROVIDER_MODULES = (*LIBRARIES, *(root for roots in FLEET_ROOTS.values() for root in roots))
 
 
 def load(operator: str, order: str | Iterable[str] | None = None) -> Any:
@@ -43,15 +43,18 @@ def resolve(operator: str, order: str | Iterable[str] | None = None) -> Resoluti
     """Find the first provider that serves the operator. `order` outranks OPMATRIX_<OPERATOR>, then the default."""
     name = choose("operator", operator, LOADABLE)
     key = (name, _provider_order(name, order))
-    with _lock:
-        if key not in _cache.resolutions:
-            _cache.resolutions[key] = found = _first_that_loads(*key)
-            _log(found)
-        return _cache.resolutions[key]
+    return _cache.resolutions.get(key) or _resolve_in_turn(key)
 
 
 def flash_attention_version() -> int | None:
     """4 where its library loads on Blackwell, 3 on Hopper, otherwise 2; None without CUDA."""
+    # At exit Paddle can no longer be imported, which would read as "no CUDA".
+    if not sys.is_finalizing():
+        _cache.last_attention_version = _attention_version()
+    return _cache.last_attention_version
+
+
+def _attention_version() -> int | None:
     capability = hardware.capability()
     if capability is None:
         return None
@@ -87,6 +90,21 @@ def _provider_order(operator: str, order: str | Iterable[str] | None) -> tuple[s
     if not typed:
         raise UsageError(f"{source} names no provider for {operator}. Valid names: {', '.join(valid)}.")
     return tuple(dict.fromkeys(choose(f"provider in {source}:", name, valid) for name in typed))
+
+
+def _resolve_in_turn(key: tuple[str, tuple[str, ...]]) -> Resolution:
+    # One turn for all operators: importing a provider edits sys.path, sys.modules and sys.meta_path.
+    with turns.turn():
+        if key in _cache.resolutions:
+            return _cache.resolutions[key]
+        found = _first_that_loads(*key)
+        if turns.is_importing(_PROVIDER_MODULES):
+            # A provider's own import has led here. Once it is whole, it may answer otherwise.
+            _cache.providers = Providers()
+            return found
+        _cache.resolutions[key] = found
+    _log(found)
+    return found
 
 
 def _first_that_loads(operator: str, order: tuple[str, ...]) -> Resolution:
