@@ -1,5 +1,7 @@
 """Small installs, wheels and tools made by hand, for the tests of the doctor and of `nox -s gpu`."""
 
+import base64
+import hashlib
 import textwrap
 import zipfile
 from pathlib import Path
@@ -65,6 +67,19 @@ class Site:
 
     def distribution(self, name, version, *requires):
         self.write(f"{name.replace('-', '_')}-{version}.dist-info/METADATA", metadata(name, version, requires))
+
+    def install(self, name, version, files, *requires):
+        """As an installer does it: over whatever is there, and with a RECORD, whose path is returned."""
+        self.distribution(name, version, *requires)
+        lines = []
+        for path, text in files.items():
+            self.write(path, text)
+            content = (self.folder / path).read_bytes()
+            digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+            lines.append(f"{path},sha256={digest},{len(content)}\n")
+        record = self.folder / f"{name.replace('-', '_')}-{version}.dist-info/RECORD"
+        record.write_text("".join(lines))
+        return record
 
     def fakes(self, *names):
         """Copies, so that a test can break them."""

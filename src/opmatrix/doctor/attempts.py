@@ -20,7 +20,7 @@ from opmatrix.errors import headline
 from opmatrix.loader import hardware, proxy
 from opmatrix.loader.catalog import LIBRARIES, LOADABLE, OPERATORS, ROOT
 from opmatrix.loader.presence import is_installed
-from opmatrix.matrix.marks import is_fake
+from opmatrix.matrix.marks import is_fake, own_attributes
 
 # Only what a provider cannot do without. Its optional parts, such as flash_mask's FA3 library, fail all the time.
 _ESSENTIAL = {
@@ -52,8 +52,9 @@ class Answer:
     failure: Failure | None = None
     reason: str = ""
     effects: list[str] = field(default_factory=list)
-    # Of a provider that loaded.
+    # Of a provider that imported.
     file: str = ""
+    version: str = ""
     fake: bool = False
     # Of Paddle, as far as it came.
     build: PaddleBuild | None = None
@@ -229,7 +230,7 @@ def _resolved(operator: str, provider: str, swallowed: Swallowed) -> Answer:
             if name.endswith("._extensions.ops"):
                 return _broken(error, swallowed)
     file = getattr(found.value, "__globals__", {}).get("__file__") or getattr(found.value, "__file__", None)
-    return Answer("loaded", file=str(file), fake=is_fake(found.value))
+    return Answer("loaded", file=str(file), version=_version(found.value), fake=is_fake(found.value))
 
 
 def _standalone(name: str, swallowed: Swallowed) -> Answer:
@@ -246,7 +247,12 @@ def _standalone(name: str, swallowed: Swallowed) -> Answer:
             module = importlib.import_module(library.name + library.submodule)
     except _FAILURES as error:
         return _broken(error, swallowed)
-    return Answer("unsupported", reason=f"it imports, but {reason}", fake=is_fake(module))
+    reason, file = f"it imports, but {reason}", str(own_attributes(module).get("__file__"))
+    return Answer("unsupported", reason=reason, file=file, version=_version(module), fake=is_fake(module))
+
+
+def _version(module: object) -> str:
+    return str(own_attributes(module).get("__version__", ""))
 
 
 def _broken(error: BaseException, swallowed: Swallowed) -> Answer:

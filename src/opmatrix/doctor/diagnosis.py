@@ -23,6 +23,7 @@ UNKNOWN = Diagnosis(
     "unknown",
     "This is not a kind of failure that the doctor knows.",
     "Start from the innermost frame below, and report it to that package with this output.",
+    unsure=True,
 )
 
 
@@ -58,6 +59,7 @@ def crash(failure: Failure, situation: Situation, operator: str) -> Diagnosis | 
         "The import ended the whole process, so no `except` in an application can catch it.",
         "Reinstall the package in the stack below from a build for this Paddle and CUDA version: "
         "native libraries built against different versions are the usual cause.",
+        unsure=True,
     )
 
 
@@ -71,6 +73,7 @@ RULES: list[Callable[[Failure, Situation, str], Diagnosis | None]] = [
     native_errors.unsupported_gpu,
     native_errors.cuda_mismatch,
     native_errors.abi_mismatch,
+    native_errors.undefined_symbol,
     native_errors.missing_library,
     native_errors.missing_toolkit,
     crash,

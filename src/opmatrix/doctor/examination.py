@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opmatrix.child import process
-from opmatrix.doctor import imports, inventory
+from opmatrix.doctor import compiler, imports, inventory
 from opmatrix.doctor.attempts import Answer
 from opmatrix.doctor.imports import Launcher, try_everything
 from opmatrix.doctor.inventory import inspect_wheels
@@ -44,6 +44,8 @@ def examine(
     answers = try_everything(situation.layout, modules, timeout=timeout, host=host, launch=launch)
     situation = _with_paddle(situation, answers.get("paddle"))
     results = [*inventory.inspect(situation, every_copy), *imports.interpret(answers, situation)]
+    if host is None:
+        results += compiler.inspect(answers, situation, min(timeout, TOOL_SECONDS))
     context = _context(situation, paddle=imports.describe_paddle(answers.get("paddle")))
     if any(result.backend == "fake" for result in results):
         context["fakes"] = "FAKE packages made by opmatrix are installed. They say nothing about real kernels."

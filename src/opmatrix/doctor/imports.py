@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,11 +13,12 @@ from packaging.utils import canonicalize_name
 from opmatrix.child import process
 from opmatrix.doctor import attempts
 from opmatrix.doctor.attempts import Answer, unvendored
+from opmatrix.doctor.damage import with_damage
 from opmatrix.doctor.diagnosis import UNKNOWN, blame, diagnose
 from opmatrix.doctor.evidence import Failure, Link, failure_from_ending
 from opmatrix.doctor.layout import PROVIDER_PACKAGES, Layout
-from opmatrix.doctor.packages import OPERATOR_PACKAGES
-from opmatrix.doctor.situation import Diagnosis, Situation
+from opmatrix.doctor.packages import OPERATOR_PACKAGES, PADDLE_BUILDS
+from opmatrix.doctor.situation import Situation
 from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, PROVIDERS, ROOT, holders
 from opmatrix.loader.presence import is_installed
 from opmatrix.matrix.machine import dotted
@@ -90,7 +91,7 @@ def _paddle(answer: Answer | None, situation: Situation) -> Result:
         notes = [f"To get Paddle for a GPU: {situation.install('paddlepaddle-gpu')}"]
         return Result("paddle", "not run", "real", "not installed", data={"notes": notes})
     if answer.failure:
-        return _failed("paddle", "real", answer.failure, situation)
+        return _failed("paddle", "real", answer.failure, situation, PADDLE_BUILDS)
     machine, built_for, notes = situation.machine, situation.paddle_cuda, []
     if machine.gpus and not built_for:
         step = situation.install("paddlepaddle-gpu")
@@ -104,11 +105,12 @@ def _paddle(answer: Answer | None, situation: Situation) -> Result:
 
 def _provider(operator: str, provider: str, answer: Answer, situation: Situation) -> Result:
     name = f"{operator}/{provider}"
-    packages = OPERATORS[operator].libraries if provider == "standalone" else holders(provider)
-    backend: Backend = "fake" if answer.fake else situation.backend(*map(canonicalize_name, packages))
+    libraries = OPERATORS[operator].libraries if provider == "standalone" else holders(provider)
+    packages = list(map(canonicalize_name, libraries))
+    backend: Backend = "fake" if answer.fake else situation.backend(*packages)
     data = {"operator": operator, "provider": provider, "status": answer.status, "effects": answer.effects}
     if answer.failure:
-        return _failed(name, backend, _first_failure(answer.failure, operator), situation, **data)
+        return _failed(name, backend, _first_failure(answer.failure, operator), situation, packages, **data)
     if answer.status == "loaded":
         return Result(name, "passed", backend, f"loaded from {answer.file}", data=data)
     return Result(name, "not run", backend, f"{answer.status}: {answer.reason}", data=data)
@@ -132,7 +134,7 @@ def _loader(answers: dict[str, Answer], situation: Situation) -> Result:
     for (operator, provider), failure in answer.passed_over.items():
         if answers.get(step := f"{operator}/{provider}", _ABSENT).status == "loaded":
             failure = blame(failure, situation)
-            diagnosis = diagnose(failure, situation, operator)
+            diagnosis = with_damage(diagnose(failure, situation, operator), failure, situation)
             meaning = f"{step} loads alone, but not after the providers before it. {diagnosis.meaning}"
             return replace(diagnosis, meaning=meaning).as_result("loader", backend, failure.cause, failure.trace)
     data = {"winners": answer.winners, "attention_version": answer.attention_version}
@@ -153,11 +155,11 @@ def _module(name: str, answer: Answer, situation: Situation) -> Result:
     first = replace(failure, links=[next(iter(hidden.values()))])
     failure = blame(failure, situation)
     if not _follows_from_hidden_error(failure, situation):
-        own = diagnose(failure, situation)
+        own = with_damage(diagnose(failure, situation), failure, situation)
         return own.as_result(name, backend, failure.cause, f"{failure.trace}\n\n{evidence}", effects=effects)
-    underlying = diagnose(first, situation)
+    underlying = with_damage(diagnose(first, situation), first, situation)
     meaning = f"The code caught this error, and failed later with {failure.cause}. {underlying.meaning}"
-    diagnosis = Diagnosis("hidden-error", meaning, underlying.next_step)
+    diagnosis = replace(underlying, kind="hidden-error", meaning=meaning)
     return diagnosis.as_result(name, backend, first.cause, f"{evidence}\n\n{failure.trace}", effects=effects)
 
 
@@ -178,7 +180,9 @@ def _follows_from_hidden_error(failure: Failure, situation: Situation) -> bool:
     return missed_fallback or diagnose(failure, situation) is UNKNOWN
 
 
-def _failed(name: str, backend: Backend, failure: Failure, situation: Situation, **data: Any) -> Result:
+def _failed(
+    name: str, backend: Backend, failure: Failure, situation: Situation, packages: Iterable[str] = (), **data: Any
+) -> Result:
     failure = blame(failure, situation)
-    diagnosis = diagnose(failure, situation, data.get("operator", ""))
+    diagnosis = with_damage(diagnose(failure, situation, data.get("operator", "")), failure, situation, packages)
     return diagnosis.as_result(name, backend, failure.cause, failure.trace, **data)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import sys_tags
-from packaging.utils import parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from opmatrix.doctor.layout import TOP_LEVEL, Layout, copies_on_path, leftover_folders
 from opmatrix.doctor.packages import (
@@ -35,14 +35,16 @@ from opmatrix.text import counted
 
 def inspect(situation: Situation, every_copy: list[Package]) -> list[Result]:
     findings = [*_paddle_builds(situation), *_copies(situation, every_copy), *_damage(situation, every_copy)]
+    findings += _lost_libraries(situation)
     return [_layout(situation), *(replace(each, role="finding") for each in findings), *_requirements(situation)]
 
 
-def clash_result(clash: Clash, situation: Situation) -> Result:
+def clash_result(clash: Clash, situation: Situation, today: Situation | None = None) -> Result:
+    """`today` is what is installed, where `situation` has wheels in it that are not."""
     if clash.solvable:
-        diagnosis = Diagnosis(
-            clash.kind, f"Another version of {clash.name} meets every pin.", situation.install(clash.wanted)
-        )
+        kept = today and today.meeting(clash.wanted)
+        step = f"Keep {kept}, and do not install this wheel." if kept else situation.install(clash.wanted)
+        diagnosis = Diagnosis(clash.kind, f"Another version of {clash.name} meets every pin.", step)
     else:
         owners = " and ".join(dict.fromkeys(pin.owner.name for pin in clash.opponents))
         step = f"Choose releases of {owners} whose pins overlap, or give them separate environments."
@@ -86,9 +88,19 @@ def _layout(situation: Situation) -> Result:
 
 def _files_gone(package: str, module: str, situation: Situation, name: str) -> Result:
     """As when one of two packages that share a folder is uninstalled."""
-    step = f"pip uninstall {package}, then: {situation.install(package)}"
+    step = situation.install(package)
     diagnosis = Diagnosis("incomplete-install", "Its metadata is there and its files are not.", step)
     return diagnosis.as_result(name, situation.backend(package), f"{package} is installed, but {module} is not there")
+
+
+def _lost_libraries(situation: Situation) -> Iterator[Result]:
+    """The loader takes these for absent, so no import fails."""
+    for library in LIBRARIES:
+        package = canonicalize_name(library)
+        if package in situation.packages and not is_installed(library):
+            listed = (entry for entry in situation.files.entries[package] if entry.name == f"{library}/__init__.py")
+            if any(not Path(entry.path).exists() for entry in listed):
+                yield _files_gone(package, library, situation, f"files/{package}")
 
 
 def _paddle_builds(situation: Situation) -> Iterator[Result]:
@@ -171,7 +183,7 @@ def inspect_wheels(paths: Sequence[Path], situation: Situation) -> list[Result]:
     # An installer moves a dependency by itself, where some version meets every pin.
     moved = [clash for clash in found if clash.solvable and clash.name not in wheels]
     notes = [f"Installing replaces {clash.present} with {clash.wanted}." for clash in moved]
-    failures = [clash_result(clash, after) for clash in found if clash not in moved]
+    failures = [clash_result(clash, after, situation) for clash in found if clash not in moved]
     no_clash = Result(
         "requirements", "passed", after.backend(*wheels), "no clash with what is installed", data={"notes": notes}
     )

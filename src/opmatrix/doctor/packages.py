@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -27,7 +27,7 @@ OURS = (*PADDLE_BUILDS, *OPERATOR_PACKAGES)
 
 @dataclass(frozen=True)
 class Package:
-    """`name` is normalised. `folder` holds the metadata; for a wheel it is the file."""
+    """`name` is normalised. `folder` holds the folder `metadata`; for a wheel it is the file."""
 
     name: str
     version: Version | None
@@ -36,6 +36,7 @@ class Package:
     requires_python: str = ""
     fake: bool = False
     damage: list[str] = field(default_factory=list)
+    metadata: Path | None = None
 
     def __str__(self) -> str:
         return f"{self.name} {self.version or '(no version)'}"
@@ -50,7 +51,9 @@ def installed(folders: list[str] | None = None) -> list[Package]:
         metadata_folder = Path(str(getattr(distribution, "_path", "")))
         package = _read(distribution, metadata_folder.name, Path(str(distribution.locate_file(""))).resolve())
         # A folder can be on sys.path twice, or under two names, as lib and lib64 are.
-        packages.setdefault((package.folder, package.name, metadata_folder.name), package)
+        packages.setdefault(
+            (package.folder, package.name, metadata_folder.name), replace(package, metadata=metadata_folder)
+        )
     return list(packages.values())
 
 
@@ -172,6 +175,16 @@ def active_pins(packages: Mapping[str, Package]) -> dict[str, list[Pin]]:
             seen |= asked
             waiting.extend(sorted(asked))
     return dict(pins)
+
+
+def with_requirements(names: Iterable[str], packages: Mapping[str, Package]) -> list[str]:
+    """Those of these distributions that are installed, then all that they require, the nearest first."""
+    pins = active_pins(packages)
+    found = sorted(packages.keys() & names)
+    for owner in found:
+        required = (name for name in pins if any(pin.owner.name == owner for pin in pins[name]))
+        found += [name for name in required if name in packages and name not in found]
+    return found
 
 
 def clashes(packages: Mapping[str, Package]) -> list[Clash]:

@@ -18,6 +18,7 @@ TOOL_SECONDS = 30.0
 _GPU_FIELDS = "index,uuid,compute_cap,memory.total,driver_version,name"
 _GPU_LINE = re.compile(r"^(\d+), (\S+), (\d+)\.(\d+), ([^,]+), ([^,]+), (.+)$", re.MULTILINE)
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
+_PREFIXES = ("OPMATRIX_", "FLAGS_", "DG_JIT_")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Machine:
 
     def as_context(self) -> dict[str, Any]:
         gpus = [f"{gpu.name} (capability {dotted(gpu.capability)}, {gpu.memory})" for gpu in self.gpus]
-        variables = [name for name in os.environ if name in _VARIABLES or name.startswith(("OPMATRIX_", "FLAGS_"))]
+        variables = [name for name in os.environ if name in _VARIABLES or name.startswith(_PREFIXES)]
         driver_cuda = f", for CUDA up to {dotted(self.driver_cuda)}" if self.driver_cuda else ""
         return {
             "gpus": "; ".join(f"{gpus.count(gpu)} x {gpu}" for gpu in dict.fromkeys(gpus))
@@ -102,19 +103,23 @@ def _visible(rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
     return visible
 
 
+def nvcc_release(program: str, timeout: float) -> tuple[Release | None, str]:
+    """Its release, or why it gives none."""
+    output, trouble = _ask([program, "--version"], timeout)
+    release = _release("release", output)
+    return release, "" if release else trouble or f"{program} --version names no release"
+
+
 def _toolkit(timeout: float) -> tuple[Release | None, str]:
     """PaddleFleet runs the nvcc on PATH, so that is the one that counts."""
-    output, trouble = _ask(["nvcc", "--version"], timeout)
-    release = _release("release", output)
-    if release is None:
-        return None, trouble or "nvcc --version names no release"
-    return release, str(shutil.which("nvcc"))
+    release, trouble = nvcc_release("nvcc", timeout)
+    return release, trouble or str(shutil.which("nvcc"))
 
 
 def _ask(argv: list[str], timeout: float) -> tuple[str, str]:
     """A tool's output, or why there is none."""
     if shutil.which(argv[0]) is None:
-        return "", f"{argv[0]} is not on PATH"
+        return "", f"{argv[0]} is {'missing or not executable' if os.sep in argv[0] else 'not on PATH'}"
     try:
         finished = process.start(argv, timeout=timeout).wait()
     except OSError as error:

@@ -1,8 +1,15 @@
 import pytest
 
 from opmatrix.child import process
+from opmatrix.doctor.damage import with_damage
+from opmatrix.doctor.diagnosis import diagnose
+from opmatrix.doctor.evidence import Failure, Link
 from opmatrix.doctor.examination import examine
+from opmatrix.doctor.layout import Layout
+from opmatrix.doctor.packages import by_name, installed
+from opmatrix.doctor.situation import Situation
 from opmatrix.matrix.inject.injection import prepare
+from opmatrix.matrix.machine import Machine
 from staged import Site
 
 
@@ -29,3 +36,17 @@ def doctor(site, paddle_imported):
         return {result.name: result for result in record.results}
 
     return doctor
+
+
+@pytest.fixture
+def explain(site):
+    """The diagnosis of one error over the staged site alone. Nothing is imported, which makes it quick."""
+
+    def explain(error, raised_in=None):
+        frames = [f"{site.folder / raised_in}:1 in <module>: pass"] if raised_in else []
+        failure = Failure([Link(*error.split(": ", 1), frames=frames)])
+        layout = Layout.of_files([str(path.relative_to(site.folder)) for path in site.folder.rglob("*.py")])
+        situation = Situation(Machine(driver_cuda=(12, 9)), by_name(installed([str(site.folder)])), layout)
+        return with_damage(diagnose(failure, situation), failure, situation)
+
+    return explain

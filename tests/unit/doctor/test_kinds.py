@@ -87,7 +87,7 @@ def test_an_ending(failure, kind):
 
 @pytest.mark.parametrize(
     ("version", "kind"),
-    [("4.2.1", "dependency-too-old"), ("4.6.0", "dependency-too-new"), ("4.4.1", "dependency-version")],
+    [("4.2.1", "dependency-too-old"), ("4.6.0", "dependency-too-new")],
 )
 def test_the_pins_tell_too_old_from_too_new(tmp_path, version, kind):
     site = Site(tmp_path)

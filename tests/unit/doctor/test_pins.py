@@ -114,6 +114,12 @@ def test_a_wheel_that_an_installed_package_excludes(site, ask, tmp_path):
     assert "paddlefleet 0.3.0 is too new: engine 1 requires paddlefleet<0.3" in output
 
 
+def test_the_version_that_a_wheel_should_not_replace_is_kept(site, ask, tmp_path):
+    site.distribution("engine", "1", "paddlefleet<0.3")
+    site.distribution("paddlefleet", "0.2.0")
+    assert "Next step: Keep paddlefleet 0.2.0" in ask(wheel(tmp_path, "paddlefleet", "0.3.0"))[1]
+
+
 def test_a_wheels_layout_comes_from_its_files(ask, tmp_path):
     files = ["paddlefleet/__init__.py", "paddlefleet/ops/__init__.py", "paddlefleet/ops/deep_ep/__init__.py"]
     assert "old API at paddlefleet.ops (deep_ep)" in ask(wheel(tmp_path, "paddlefleet", "0.3.0.dev9", files=files))[1]
