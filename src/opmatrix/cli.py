@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import io
-import os
 import sys
 from collections.abc import Sequence
 
 from opmatrix import __version__
 from opmatrix.commands import options
-from opmatrix.errors import UsageError, choose
-from opmatrix.text import plain
+from opmatrix.commands.running import run_command
+from opmatrix.errors import choose
 
 COMMANDS = {
     "cells": "list the cells, releases, hosts and faults",
@@ -29,26 +27,15 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 all well; 1 a failure, a finding, or nothing ran; 2 a wrong call."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # An ASCII terminal must not turn a quoted message into a crash.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        if words and not words[0].startswith("-"):
-            words[0] = choose("command", words[0], COMMANDS)
-        arguments = _parser(words[0] if words else None).parse_args(words)
-        record = arguments.run(arguments)
-        options.write_record(record, arguments)
-    except UsageError as error:
-        print(f"opmatrix: error: {plain(str(error))}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("opmatrix: interrupted", file=sys.stderr)
-        return 130
-    except BrokenPipeError:
-        # The reader has gone, as with `| head`; Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    return run_command("opmatrix", lambda: _run(list(sys.argv[1:] if argv is None else argv)))
+
+
+def _run(words: list[str]) -> int:
+    if words and not words[0].startswith("-"):
+        words[0] = choose("command", words[0], COMMANDS)
+    arguments = _parser(words[0] if words else None).parse_args(words)
+    record = arguments.run(arguments)
+    options.write_record(record, arguments)
     # A listing runs nothing, and is none the worse for it.
     return 0 if record.ok or record.command == "cells" else 1
 

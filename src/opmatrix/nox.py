@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opmatrix.child.endings import lack_of_room, sigterm_as_ctrl_c
 from opmatrix.commands import options
 from opmatrix.errors import UsageError, choose
 from opmatrix.matrix.cells import CELLS
@@ -17,6 +18,7 @@ from opmatrix.matrix.install.environments import InstallFailed, shared_base
 from opmatrix.report import files, markdown
 from opmatrix.report.model import Record, verdict_line
 from opmatrix.report.terminal import console, print_detail, print_table, print_verdict
+from opmatrix.text import plain
 
 if TYPE_CHECKING:
     from nox import Session
@@ -42,7 +44,7 @@ def matrix(
         cells = list(dict.fromkeys(choose("cell", name, offered) for name in arguments.cells or offered))
         session.log(f"Installing and testing: {', '.join(cells)}")
         cache = session.cache_dir.absolute() / "opmatrix"
-        with shared_base(cache, requirements) as base:
+        with sigterm_as_ctrl_c(), shared_base(cache, requirements) as base:
             record = runner.run_matrix(
                 cells,
                 # The name of a parametrised session holds brackets, which some tools refuse in a path.
@@ -55,7 +57,11 @@ def matrix(
             )
         options.write_record(record, arguments)
     except (UsageError, InstallFailed) as error:
-        session.error(str(error))
+        session.error(plain(error))
+    except OSError as error:
+        if not (message := lack_of_room(error)):
+            raise
+        session.error(plain(message))
     _conclude(session, record)
 
 
@@ -75,7 +81,7 @@ def merged_matrix(session: Session, records: Iterable[str | Path]) -> None:
     try:
         record = runner.merge(map(files.read_json, records))
     except UsageError as error:
-        session.error(str(error))
+        session.error(plain(error))
     _conclude(session, record)
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from opmatrix.matrix.inject.selection import Selection
     from opmatrix.matrix.scenarios import Scenario
+    from opmatrix.probe.reuse import ReuseGuard
 
 _MARKER = "opmatrix"
 _FIXTURE = "opmatrix_cell"
 _CONFIGURED: pytest.StashKey[dict[Path, Selection]] = pytest.StashKey()
+_GUARD: pytest.StashKey[ReuseGuard] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -61,12 +63,35 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     from opmatrix.errors import UsageError
 
     try:
-        scenarios = _selection_of(metafunc.definition).scenarios()
+        selection = _selection_of(metafunc.definition)
+        # Those of every parameter. Each keeps its own once the items exist.
+        selections = [selection, *map(selection.with_markers, _parameters_markers(metafunc))]
+        scenarios = list(dict.fromkeys(scenario for each in selections for scenario in each.scenarios()))
     except UsageError as error:
         raise pytest.fail.Exception(f"{metafunc.definition.nodeid}: {error}", pytrace=False) from None
     if _FIXTURE not in metafunc.fixturenames:
         metafunc.fixturenames.append(_FIXTURE)
     metafunc.parametrize(_FIXTURE, scenarios, indirect=True, ids=[scenario.id for scenario in scenarios])
+
+
+def _parameters_markers(metafunc: pytest.Metafunc) -> Iterator[list[Any]]:
+    lists = [
+        (*mark.args[1:2], mark.kwargs.get("argvalues"))[0] for mark in metafunc.definition.iter_markers("parametrize")
+    ]
+    lists += [definitions[-1].params for definitions in metafunc._arg2fixturedefs.values() if definitions]
+    # Not a generator, which pytest has yet to read.
+    for parameter in (each for values in lists if isinstance(values, Collection) for each in values):
+        if type(parameter) is type(pytest.param()):
+            yield [mark for mark in parameter.marks if mark.name == _MARKER]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    def is_chosen(item: pytest.Item) -> bool:
+        scenario = getattr(getattr(item, "callspec", None), "params", {}).get(_FIXTURE)
+        return scenario is None or scenario in _selection_of(item).scenarios()
+
+    items[:] = filter(is_chosen, items)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
@@ -82,15 +107,33 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 @pytest.fixture
 def opmatrix_cell(request: pytest.FixtureRequest) -> Iterator[Scenario]:
     """The cell, host and fault that the test runs in. `.expected(operator)` is the provider that should win."""
+    from opmatrix.matrix.inject.selection import suite_scenario
+    from opmatrix.probe.reuse import ReuseGuard
 
+    test, selection = request.node, _selection_of(request.node)
     if not hasattr(request, "param"):
-        pytest.fail("pytest cannot repeat this test for each cell. Use opmatrix.testing.inject in it.", pytrace=False)
-    with _selection_of(request.node).enter(request.param):
+        remedy = (
+            "Give it the opmatrix_cell fixture" if hasattr(test, "callspec") else "Use opmatrix.testing.inject in it"
+        )
+        pytest.fail(f"pytest cannot repeat this test for each cell. {remedy}.", pytrace=False)
+    # A whole suite is imported inside its cell.
+    if request.param != suite_scenario():
+        test.stash[_GUARD] = ReuseGuard(test, request.param, selection.reloaded)
+    with selection.enter(request.param):
         yield request.param
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """Reached only if the test has passed."""
+    if guard := item.stash.get(_GUARD, None):
+        del item.stash[_GUARD]
+        guard.examine()
+
+
 def _selection_of(test: pytest.Item) -> Selection:
-    return _configured(test.config, test.path.parent).with_markers(test.iter_markers(_MARKER))
+    of_its_parameters = [mark for mark in getattr(getattr(test, "callspec", None), "marks", ()) if mark.name == _MARKER]
+    return _configured(test.config, test.path.parent).with_markers([*of_its_parameters, *test.iter_markers(_MARKER)])
 
 
 def _configured(config: pytest.Config, folder: Path) -> Selection:

@@ -1,26 +1,49 @@
-"""Outside text made safe to show: it cannot steer a terminal, and it cannot flood a report."""
+"""The one exit for outside text: it shows no credential, steers no terminal or CI runner, and floods no report."""
 
 from __future__ import annotations
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterator
+
+from opmatrix.masking import redact
 
 DETAIL_LIMIT = 16_000
 LINE_LIMIT = 400
 # Control and format characters (bidirectional overrides among them), lone surrogates and line separators.
 _UNSAFE_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+# GitHub obeys "::" after any indent. It, Azure Pipelines and TeamCity obey "##[" or "##name[" anywhere in a line.
+_WORKFLOW_COMMAND = re.compile(r"^[^\S\n]*::|##(?=\w{0,20}\[)", re.MULTILINE)
+# No credential is as long, so a cut this far from what is shown cannot leave half of one in sight.
+_MASKED_BEYOND = 20_000
 
 
 def plain(text: object, limit: int = DETAIL_LIMIT) -> str:
-    """`text` with control characters spelled out, other than newline and tab, in at most `limit` characters.
+    """`text` with its credentials masked, and then as `inert` gives it."""
+    masked, unseen = _masked(text, limit)
+    return inert(masked, limit, unseen)
+
+
+def one_line(text: object, limit: int = LINE_LIMIT) -> str:
+    """Like `plain`, with each run of white space made one space."""
+    masked, unseen = _masked(text, limit)
+    return inert(" ".join(masked.split()), limit, unseen)
+
+
+def _masked(text: object, limit: int) -> tuple[str, int]:
+    whole, reach = str(text), limit + _MASKED_BEYOND
+    unseen = max(0, len(whole) - 2 * reach)
+    return redact(whole[:reach] + whole[reach + unseen :]), unseen
+
+
+def inert(text: object, limit: int = DETAIL_LIMIT, unseen: int = 0) -> str:
+    """`text` with control characters and workflow commands spelled out, in at most `limit` characters.
 
     A long text loses its middle, because a message leads with its cause and a traceback ends with it.
+    `unseen` characters are missing from there already.
     """
-    whole = str(text).replace("\r\n", "\n")
-    # Escaping only lengthens, so what lies this far from both ends can never be shown.
-    unseen = max(0, len(whole) - 2 * limit)
-    shown = _escape(whole[:limit] + whole[limit + unseen :])
+    shown = _escape(str(text).replace("\r\n", "\n"))
     if len(shown) <= limit:
         return shown
     total = len(shown) + unseen
@@ -28,11 +51,6 @@ def plain(text: object, limit: int = DETAIL_LIMIT) -> str:
     if kept < 2:
         return shown[:limit]
     return shown[: kept - kept // 2] + _gap(total - kept) + shown[-(kept // 2) :]
-
-
-def one_line(text: object, limit: int = LINE_LIMIT) -> str:
-    """Like `plain`, with each run of white space made one space."""
-    return plain(" ".join(str(text).split()), limit)
 
 
 def counted(number: int, noun: str) -> str:
@@ -59,7 +77,8 @@ def _gap(characters: int) -> str:
 
 def _escape(text: str) -> str:
     unsafe = [mark for mark in set(text) - {"\n", "\t"} if unicodedata.category(mark) in _UNSAFE_CATEGORIES]
-    return text.translate({ord(mark): mark.encode("unicode_escape").decode() for mark in unsafe})
+    spelled = text.translate({ord(mark): mark.encode("unicode_escape").decode() for mark in unsafe})
+    return _WORKFLOW_COMMAND.sub(lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):02x}", spelled)
 
 
 def percent(share: float) -> str:

@@ -19,6 +19,7 @@ from opmatrix.text import one_line
 # Each crash or hang costs a fresh start, and a few say as much as a hundred.
 MOST_CRASHES = 3
 _PLURALS = {"crash": "crashes", "hang": "hangs"}
+_ONLY_EMPTY = "only cases without elements ran, and a kernel that does nothing passes those"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Plan:
     def name(self, target: Target, check: str | None = None) -> str:
         subject = f"{target.operator}[{target.provider}]" if self.by_provider else target.operator
         return f"{subject}/{check}" if check else subject
+
+
+def _is_empty(result: Result) -> bool:
+    return bool(result.data.get("empty"))
 
 
 class Driver:
@@ -106,7 +111,22 @@ class Driver:
                 results.append(result)
                 save(self.record(results))
                 progress.finished(result)
-        return self.record([*results, *self.unmet(results)])
+        return self.conclude(results)
+
+    def conclude(self, results: Sequence[Result]) -> Record:
+        """The record of a whole run. A kernel that does nothing passes the empty cases, so alone they do not count."""
+        tested = {
+            (each.operator, each.provider)
+            for each in results
+            if each.outcome in ("passed", "failed") and not _is_empty(each)
+        }
+        settled = [
+            replace(each, status="not run", summary=_ONLY_EMPTY)
+            if _is_empty(each) and (each.operator, each.provider) not in tested
+            else each
+            for each in results
+        ]
+        return self.record([*settled, *self.unmet(settled)])
 
     def unmet(self, results: Sequence[Result]) -> Iterator[Result]:
         """A failure for each required operator of which no check ran."""

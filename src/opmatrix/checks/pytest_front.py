@@ -24,8 +24,10 @@ from opmatrix.checks.target import Settings, Target
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import PROVIDERS
 from opmatrix.matrix.cells import HOSTS
+from opmatrix.matrix.tally import Tally
 from opmatrix.report.files import is_stream, write_json
 from opmatrix.report.model import Record, Result, verdict_line
+from opmatrix.report.redaction import redact_result
 from opmatrix.text import one_line
 
 # The fakes of old, new and standalone are the same files, so one of the three shows all that a rehearsal can.
@@ -51,6 +53,8 @@ class GpuRun:
         self._writes = not (self._from_controller or config.option.collectonly)
         self._results: dict[str, Result] = {}
         self._record: Record | None = None
+        self._tally = Tally()
+        config.pluginmanager.register(self._tally)
         try:
             self._driver = Driver(plan := _plan(config.option))
             if plan.first.on_cpu:
@@ -92,7 +96,7 @@ class GpuRun:
 
         def perform(job: Job) -> Result:
             known = len(self._driver.subjects)
-            result = job.work if isinstance(job.work, Result) else self._driver.run(job.target, job.work)
+            result = redact_result(job.work if isinstance(job.work, Result) else self._driver.run(job.target, job.work))
             request.node.user_properties.append(("opmatrix_result", json.dumps(vars(result))))
             if len(self._driver.subjects) > known:
                 request.node.user_properties.append(("opmatrix_subject", json.dumps(self._driver.subjects)))
@@ -123,8 +127,8 @@ class GpuRun:
         if interrupted:
             self._add_failure("pytest", "the run was interrupted, so checks are missing")
         results = sorted(self._results.values(), key=lambda result: result.name)
-        record = self._driver.record([*results, *self._driver.unmet(results)])
-        self._record = self._write(record.so_far() if session.shouldfail or session.shouldstop else record)
+        record = self._driver.conclude(results)
+        self._record = self._write(record.so_far() if self._tally.unfinished(session) else record)
         if not self._record.ok and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

@@ -84,7 +84,11 @@ class Session(contextlib.ExitStack):
     def _run_case(self, check: Check) -> Report:
         self._on_case(check.id)
         trial = Trial(self.subject, self.settings, check.id, self._shared)
-        return trial.report(lambda trial: check.body(trial, check.case))
+        report = trial.report(lambda trial: check.body(trial, check.case))
+        # Its output may have elements, such as zeros, and still need no kernel.
+        if getattr(check.case, "is_empty", False):
+            report["judged"] = 0
+        return report
 
 
 def not_run(target: Target, id: str, reason: str) -> Result:
@@ -144,6 +148,8 @@ def _passed(trial: Trial) -> Result:
         words += [
             f"{label} {duration(each['median'], each['spread'])}{of_a_fake}" for label, each in data["times"].items()
         ]
+    if not trial.judged:
+        data["empty"] = True
     if trial.notes:
         data["notes"] = trial.notes
     if trial.left_out:

@@ -40,6 +40,7 @@ class Report(_Ending):
     """All that happened in one trial, as JSON values."""
 
     comparisons: int
+    judged: int
     margins: dict[str, float]
     notes: dict[str, list[str]]
     left_out: dict[str, str]
@@ -62,6 +63,8 @@ class Trial:
         self.shared = shared
         self.rng = np.random.default_rng([settings.seed, zlib.crc32(case.encode())])
         self.comparisons = 0
+        # The comparisons that had something to compare.
+        self.judged = 0
         self.margins: dict[str, float] = {}
         self.notes: dict[str, list[str]] = {}
         self.left_out: dict[str, str] = {}
@@ -128,7 +131,7 @@ class Trial:
         array = self._array(name, actual, dtype)
         margin = compare.within(name, array, expected, bound, axes=axes, where=where, uncalibrated=uncalibrated)
         self._keep_margin(name, margin)
-        self.comparisons += 1
+        self._count(array, where)
 
     def exact(
         self,
@@ -142,8 +145,8 @@ class Trial:
         where: ArrayLike = True,
     ) -> None:
         """See `compare.exact`."""
-        compare.exact(name, self._array(name, actual, dtype), expected, bits=bits, axes=axes, where=where)
-        self.comparisons += 1
+        compare.exact(name, array := self._array(name, actual, dtype), expected, bits=bits, axes=axes, where=where)
+        self._count(array, where)
 
     def beside_the_model(self, actual: Array, modelled: Array) -> None:
         """Count the float32 outputs with the hardware model's very bits. It is reported, and decides nothing."""
@@ -153,7 +156,7 @@ class Trial:
         """A claim about the subject that is not about elements; `otherwise` says what was found instead."""
         if not holds:
             raise CheckFailed(otherwise)
-        self.comparisons += 1
+        self._count()
 
     @contextlib.contextmanager
     def unchanged(self, **tensors: Tensor) -> Iterator[None]:
@@ -209,6 +212,7 @@ class Trial:
             }
         return Report(
             comparisons=self.comparisons,
+            judged=self.judged,
             margins=self.margins,
             notes=self.notes,
             left_out=self.left_out,
@@ -220,6 +224,7 @@ class Trial:
     def absorb(self, report: Report, origin: str = "") -> None:
         """Take over another trial's report, raising its NotRun or CheckFailed. `origin` is such as "rank 1"."""
         self.comparisons += report["comparisons"]
+        self.judged += report.get("judged", report["comparisons"])
         self.left_out.update(report["left_out"])
         self._count_model(*report.get("model", (0, 0)))
         timing.merge(self.times, report.get("times", {}))
@@ -232,6 +237,10 @@ class Trial:
             raise CheckFailed(summary, failure["detail"], kind=failure["kind"], data=failure["data"])
         if "not_run" in report:
             raise NotRun(report["not_run"])
+
+    def _count(self, elements: ArrayLike = 1, where: ArrayLike = True) -> None:
+        self.comparisons += 1
+        self.judged += bool(np.size(elements) and np.any(where))
 
     def _count_model(self, equal: int, compared: int) -> None:
         self.model = [self.model[0] + equal, self.model[1] + compared]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -52,6 +53,17 @@ def locate(spec: str, project: Path, *, taken: Collection[str] = (), as_script: 
     return EntryPoint(name, attribute or None, file, root)
 
 
+def home_of(file: Path) -> Path | None:
+    """The top of the project that holds the file, wherever the command was typed."""
+    marks = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
+    for below, folder in itertools.pairwise(file.parents):
+        if any((below / mark).exists() for mark in marks):
+            return below
+        if below.name == "src":
+            return folder
+    return None
+
+
 def attribute_of(module: object, dotted: str) -> Any:
     return functools.reduce(getattr, dotted.split("."), module)
 
@@ -79,7 +91,9 @@ def _root(file: Path, project: Path, *, needs_a_package: bool) -> Path:
         in_reach = parent == root or project in parent.parents or project not in file.parents
         if in_reach and (parent / "__init__.py").is_file():
             root = parent.parent
-    if root != file.parent or not needs_a_package or root == project:
+    if root != file.parent or not needs_a_package:
         return root
     # Its folders have no __init__.py, and serve as a namespace package.
-    return project if project in root.parents else root.parent
+    home = home_of(file)
+    tops = (top for top in (home and home / "src", project, home) if top in root.parents)
+    return next(tops, None) or (root if root == project else root.parent)

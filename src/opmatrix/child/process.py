@@ -8,7 +8,7 @@ dataclasses, so that reading one never imports the code under test.
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import errno
 import faulthandler
 import functools
 import inspect
@@ -30,15 +30,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from opmatrix.child import endings, janitor
 from opmatrix.errors import UsageError, headline
+from opmatrix.masking import redact
 
 OUTPUT_LIMIT = 64 * 1024
 POLL_SECONDS = 0.003
 _STACK_DUMP_SECONDS = 0.3
-_PR_SET_PDEATHSIG = 1
+# Bounded, so that a child that never stops printing still meets its deadline.
+_READS_AT_ONCE = 64
+# With less than this free, a child's failure says nothing about its code.
+_LEAST_ROOM = 64 * 1024
 # Without the current folder, which may be a library's source tree, and would stand in for its installed wheel.
 _BOOTSTRAP = "import sys; sys.path[:] = filter(None, sys.path); import {0}; {0}._serve_spawned()"
 _LENGTH = struct.Struct("Q")
+_OUT_OF_ROOM = "opmatrix: this process has no room for its files\n"
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Finished:
 
 
 class _Channel:
-    """Messages one way. They go through a file, as output does, so that a hung process never blocks the other end."""
+    """Messages one way. They go through a file, so that a hung process never blocks the other end."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -113,11 +119,15 @@ class Child:
         self._started = time.monotonic()
         self.deadline = self._started + timeout
         # Append mode, because parent and child share each file's offset.
-        self._files = [tempfile.TemporaryFile("a+b") for _ in range(3)]  # noqa: SIM115
-        self._output, *channels = (file.fileno() for file in self._files)
-        self._requests, self._answers = map(_Channel, channels)
+        self._files = [tempfile.TemporaryFile("a+b") for _ in range(2)]  # noqa: SIM115
+        self._requests, self._answers = (_Channel(file.fileno()) for file in self._files)
+        # Output comes through a pipe and only its end is kept, so that a flood fills neither disk nor memory.
+        self._printed, self._output = os.pipe()
+        os.set_blocking(self._printed, False)
+        self._tail = b""
         # A child never runs exit handlers, so its temporary files go in a folder that the parent removes.
         self._scratch = tempfile.mkdtemp(prefix="opmatrix-child-")
+        janitor.watch(self._scratch)
         self._popen: subprocess.Popen[bytes] | None = None
         self._dumps_stack = True
         self._finished: Finished | None = None
@@ -129,12 +139,20 @@ class Child:
         self.stop()
 
     def poll(self) -> Finished | None:
-        """Collect new messages; return the ending once the child has ended or passed its deadline."""
+        """Collect new messages; return the ending once the child has ended or passed its deadline.
+
+        Raises OSError if the child has failed on a full disk, for which its code must not be blamed.
+        """
         if self._finished is not None:
             return self._finished
+        self._read_output()
         # WNOWAIT leaves the process id taken, so that killing its group cannot hit a stranger.
         if os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None:
-            return self.stop()
+            is_full = shutil.disk_usage(tempfile.gettempdir()).free < _LEAST_ROOM
+            finished = self.stop()
+            if (is_full and not finished.ok) or finished.output.endswith(_OUT_OF_ROOM):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir())
+            return finished
         if time.monotonic() > self.deadline:
             return self.stop(timed_out=True)
         self.messages.extend(self._answers.arrived())
@@ -175,6 +193,7 @@ class Child:
             for kill in (os.killpg, os.kill):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(self.pid, signal.SIGKILL)
+            janitor.forget(self.pid)
             code = self._popen.wait() if self._popen else os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
             self._finished = Finished(code, timed_out, self._output_tail(), self.messages, seconds)
             try:
@@ -182,12 +201,22 @@ class Child:
             finally:
                 for file in self._files:
                     file.close()
+                os.close(self._printed)
+                os.close(self._output)
                 shutil.rmtree(self._scratch, ignore_errors=True)
+                janitor.forget(self._scratch)
         return self._finished
 
+    def _read_output(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(_READS_AT_ONCE):
+                # Twice the limit, so that the last cut goes through no credential that is not masked yet.
+                self._tail = (self._tail + os.read(self._printed, OUTPUT_LIMIT))[-2 * OUTPUT_LIMIT :]
+
     def _output_tail(self) -> str:
-        start = max(0, os.fstat(self._output).st_size - OUTPUT_LIMIT)
-        return os.pread(self._output, OUTPUT_LIMIT, start).decode(errors="replace")
+        self._read_output()
+        text = self._tail.decode(errors="replace")
+        return redact(text)[-OUTPUT_LIMIT:] if len(text) > OUTPUT_LIMIT else text
 
     def _execute(self, argv: Sequence[str | Path], env: Mapping[str, str] | None, cwd: Path | None) -> Child:
         self._popen = subprocess.Popen(
@@ -201,6 +230,7 @@ class Child:
             start_new_session=True,
         )
         self.pid = self._popen.pid
+        janitor.watch(self.pid)
         return self
 
 
@@ -237,6 +267,7 @@ def fork(function: Callable[..., object], *arguments: object, timeout: float) ->
         warnings.simplefilter("ignore", DeprecationWarning)
         child.pid = os.fork()
     if child.pid:
+        janitor.watch(child.pid)
         return child
     try:
         os.setsid()
@@ -278,7 +309,7 @@ def dismiss(children: Sequence[Child], seconds: float) -> None:
         for child in children:
             child.deadline = math.inf
             child.send(None)
-        while time.monotonic() < deadline and not all(child.poll() for child in children):
+        while time.monotonic() < deadline and None in [child.poll() for child in children]:
             time.sleep(POLL_SECONDS)
     finally:
         for child in children:
@@ -317,20 +348,23 @@ def _serve(work: Callable[[], object], from_parent: _Channel, to_parent: _Channe
     status = 1
     try:
         tempfile.tempdir = scratch
-        if sys.platform == "linux":
-            # A parent that is killed outright cannot end its children.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # At once. The janitor follows, and ends what this process has started.
+        endings.end_with_parent(signal.SIGKILL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         faulthandler.enable(2)
         faulthandler.register(signal.SIGUSR1, 2)
         outcome = work()
         for message in outcome if inspect.isgenerator(outcome) else [outcome]:
             tell_parent(message)
         status = 0
-    except BaseException:
+    except BaseException as error:
         traceback.print_exc()
+        if isinstance(error, OSError) and endings.lack_of_room(error):
+            print(_OUT_OF_ROOM, end="", file=sys.stderr)
     finally:
         with contextlib.suppress(Exception):
             sys.stdout.flush()
             sys.stderr.flush()
+        janitor.finish()
         # Skip exit handlers: a fork's belong to its parent, and a broken library's may hang.
         os._exit(status)

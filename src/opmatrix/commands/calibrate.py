@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> Record:
             results.append(result)
             save(driver.record(results))
             progress.finished(result)
-    record = driver.record(sorted(results, key=lambda result: result.name))
+    record = driver.conclude(sorted(results, key=lambda result: result.name))
     out.print(f"\nOn {next(iter(record.context['hardware']['gpus']), 'no GPU')}. The record is {arguments.json}.")
     print_summary(out, record)
     return record

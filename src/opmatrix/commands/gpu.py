@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from opmatrix.child.endings import end_with_parent
 from opmatrix.commands.options import add_record_options, count, saving, seconds, write_record
+from opmatrix.commands.running import run_command
 from opmatrix.doctor.examination import DEFAULT_TIMEOUT
-from opmatrix.errors import UsageError
 from opmatrix.matrix.cells import REAL_CELLS
 from opmatrix.matrix.install.environments import InstallFailed
 from opmatrix.matrix.machine import Release
 from opmatrix.qualify import steps
 from opmatrix.qualify.plan import Plan
-from opmatrix.report.redaction import safe
 from opmatrix.report.terminal import console
+from opmatrix.text import plain
 
 
 def parser() -> argparse.ArgumentParser:
@@ -65,16 +68,19 @@ def _release(text: str) -> Release:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 all well; 1 a failure, or nothing ran; 2 a wrong call."""
-    arguments = parser().parse_args(argv)
+    if "NOX_CURRENT_SESSION" in os.environ:
+        # nox passes no signal on, and the checks would keep the GPUs.
+        end_with_parent(signal.SIGTERM)
+    return run_command(steps.COMMAND, lambda: _run(parser().parse_args(argv)))
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         plan = Plan.made_from(arguments)
         with saving(arguments) as save:
             record = steps.dry_run(plan, console()) if arguments.dry_run else steps.run(plan, console(), save)
-        write_record(record, arguments)
-    except (UsageError, InstallFailed) as error:
-        print(f"{steps.COMMAND}: error: {safe(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        print(f"{steps.COMMAND}: interrupted", file=sys.stderr)
-        return 130
+    except InstallFailed as error:
+        print(f"{steps.COMMAND}: error: {plain(error)}", file=sys.stderr)
+        return 1
+    write_record(record, arguments)
     return 0 if record.ok or arguments.dry_run else 1

@@ -8,6 +8,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,17 @@ def baseline_path(arguments: argparse.Namespace) -> Path | None:
 def write_record(record: Record, arguments: argparse.Namespace) -> None:
     # What was printed comes first, where a record goes to the same place.
     sys.stdout.flush()
-    if arguments.json:
-        files.write_json(record, arguments.json)
-    if arguments.markdown:
-        files.write_markdown(record, arguments.markdown, getattr(arguments, "markdown_page", None))
+    write_page = partial(files.write_markdown, page=getattr(arguments, "markdown_page", None))
+    refusals = []
+    # If one file cannot be written, the other still holds the result.
+    for path, write in ((arguments.json, files.write_json), (arguments.markdown, write_page)):
+        try:
+            if path:
+                write(record, path)
+        except UsageError as error:
+            refusals.append(str(error))
+    if refusals:
+        raise UsageError(" ".join(refusals))
 
 
 @contextlib.contextmanager

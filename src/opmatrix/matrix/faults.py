@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -44,6 +45,12 @@ def _raises(kind: type[BaseException], *message: str, **details: str) -> Trouble
         raise kind(*message, **details)
 
     return trouble
+
+
+def press_ctrl_c() -> None:
+    """It reaches the main thread only."""
+    if threading.current_thread() is threading.main_thread():
+        raise KeyboardInterrupt
 
 
 def _hang() -> None:
@@ -201,7 +208,7 @@ FAULTS = {
             "ctrl-c",
             "Ctrl-C arrives while a provider is being imported.",
             _EACH_API,
-            trouble=_in_every_provider(_raises(KeyboardInterrupt)),
+            trouble=_in_every_provider(press_ctrl_c),
         ),
         Fault(
             "abort",

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
 MARK = "__opmatrix_fake__"
+# Put into a fake module when its cell is left, with the name of that scenario.
+LEFT_MARK = "__opmatrix_left__"
 VERSION_MARK = "+opmatrix.fake"
 _OF_A_STUB = "__may_guess__"
 _FACADE = "flash_mask_facade"
@@ -72,6 +74,11 @@ def provider_of(value: object) -> str | None:
     """Which provider a fake operator came from; None for anything else, None included."""
     found = identify(value)
     return found[1] if found else None
+
+
+def left_cell(value: object) -> object:
+    """The scenario that a fake came from, once that is over."""
+    return (_namespace(value) or {}).get(LEFT_MARK)
 
 
 def _namespace(value: object) -> dict[str, object] | None:

@@ -13,6 +13,7 @@ from opmatrix.matrix.cells import CELLS, DEFAULT_HOST, HOSTS, release_of
 from opmatrix.matrix.faults import FAULTS, HEALTHY, Fault, with_release
 
 NO_FAULT = "none"
+OLDEST_GPU = "sm80"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ class Scenario:
     def healthy(self, cell: str | None = None) -> Scenario:
         """This cell, or another, on the same host and without a fault."""
         return replace(self, cell=cell or self.cell, fault=None)
+
+    def on(self, host: str) -> Scenario:
+        """This cell on another host, without a fault."""
+        return replace(self, host=host, fault=None)
 
     def expected(self, operator: str) -> str | None:
         """The provider that should win in the default order, or None."""
@@ -140,4 +145,6 @@ def with_baselines(scenarios: Iterable[Scenario]) -> list[Scenario]:
     baselines = [*combine(CELLS, hosts, [None]), *combine(["neither"], hosts, ["standalone-only"])]
     for supports in dict.fromkeys(scenario.supports for scenario in chosen):
         chosen += [replace(scenario, supports=supports) for scenario in baselines]
+    # On a card that is too new, one that is too old shows whether the target has a gate.
+    chosen += [at.on(OLDEST_GPU) for at in chosen if HOSTS[at.host].major > HOSTS[DEFAULT_HOST].major]
     return list(dict.fromkeys(chosen))

@@ -53,6 +53,12 @@ def discover(folder: Path) -> Iterator[Found]:
     return iter(found or (Found(copy, 1, "load", operator=operator) for copy in copies for operator in OPERATORS))
 
 
+def operator_lines(file: Path) -> tuple[int | None, int | None]:
+    """The first line that reaches for an operator when the file is imported, and the first that does so at all."""
+    tree = _read(file, set())
+    return _Module(file, tree, set(), set()).lines() if isinstance(tree, ast.Module) else (None, None)
+
+
 def _in_files(files: list[Path], copies: set[str]) -> Iterator[Found]:
     trees = {file: _read(file, copies) for file in files}
     # One module may name the roots for another to import.
@@ -109,9 +115,12 @@ class _Module:
         while more := {name for name, node in self._functions.items() if self._line(node.body)} - self._importers:
             self._importers |= more
 
-    def targets(self) -> Iterator[Found]:
+    def lines(self) -> tuple[int | None, int | None]:
         at_import = self._line(self._tree.body)
-        anywhere = at_import or self._line(self._tree.body, into_functions=True)
+        return at_import, at_import or self._line(self._tree.body, into_functions=True)
+
+    def targets(self) -> Iterator[Found]:
+        at_import, anywhere = self.lines()
         if anywhere and self._file.name in _PROGRAMS:
             yield Found(self._file, anywhere, trouble=("not-reached", "To import this file would start the program."))
         elif anywhere:
@@ -163,11 +172,12 @@ class _Module:
         if required > (is_init or "classmethod" in decorators) or None in arguments.kw_defaults:
             return False
         nodes = list(_walk(function.body))
-        is_lazy = isinstance(function, ast.AsyncFunctionDef) or any(isinstance(node, ast.Yield) for node in nodes)
+        is_manager = any(name.endswith("contextmanager") for name in decorators)
+        is_lazy = not is_manager and any(isinstance(node, ast.Yield) for node in nodes)
         is_fixture = any("fixture" in ast.unparse(node) for node in function.decorator_list)
         if is_lazy or is_fixture or re.match(r"main$|test|Test", name):
             return False
-        returned = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
+        returned = [node.value for node in nodes if isinstance(node, ast.Return | ast.Yield) and node.value]
         keeps = is_init or any(map(_stores_outside, nodes))
         return bool(name in self._importers and (returned or keeps)) or any(map(self._picks_a_library, returned))
 

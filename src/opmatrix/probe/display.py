@@ -16,7 +16,6 @@ from opmatrix.probe.rules import KINDS
 from opmatrix.probe.runner import Probed, Row
 from opmatrix.report import markdown
 from opmatrix.report.model import verdict_line
-from opmatrix.report.redaction import safe
 from opmatrix.report.terminal import STYLES, annotate, print_table, print_verdict
 from opmatrix.text import counted, one_line, plain
 
@@ -167,13 +166,13 @@ class Report:
         blocks = ["\n".join(cause.lines()) for cause in self._causes if cause.is_open]
         settled = "\n".join(cause.lines()[0] for cause in self._causes if not cause.is_open)
         lines += markdown.within_budget(
-            markdown.fenced(safe(text)) for text in (*blocks, settled, *self._notes()) if text
+            markdown.fenced(plain(text)) for text in (*blocks, settled, *self._notes()) if text
         )
         if len(self._review.targets) > 1:
             lines += markdown.table(_TARGET_HEADINGS, self._verdicts())
         for labels, shown in self._grids():
             lines += [f"{shown.title} in {markdown.code(labels)}", "", *markdown.table(shown.headings, shown.rows)]
-            lines += [markdown.fenced(safe("\n".join(shown.legend)))] if shown.legend else []
+            lines += [markdown.fenced(plain("\n".join(shown.legend)))] if shown.legend else []
         return "\n".join(lines)
 
     def _releases(self) -> str:

@@ -3,34 +3,29 @@
 from __future__ import annotations
 
 import importlib
-import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import islice
 from pathlib import Path
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
 
 import opmatrix
-from opmatrix.child.entry_points import attribute_of
+from opmatrix.child.endings import lack_of_room
 from opmatrix.errors import headline, shown
-from opmatrix.loader.catalog import LOADABLE
+from opmatrix.loader import Unavailable
+from opmatrix.loader.catalog import LOADABLE, OPERATORS
 from opmatrix.loader.resolver import order_variable
 from opmatrix.matrix.expected import NotStated
 from opmatrix.matrix.inject import stubs
 from opmatrix.matrix.inject.injection import inject
 from opmatrix.matrix.inject.own_fleet import use_own_fleet
 from opmatrix.matrix.inject.stubs import InitSkipper
-from opmatrix.matrix.marks import identify, own_attributes
 from opmatrix.matrix.scenarios import Scenario
-from opmatrix.probe import tracebacks
+from opmatrix.probe import subprocesses, tracebacks
 from opmatrix.probe.outcome import Outcome, Place, Tried
 from opmatrix.probe.target import Target
-from opmatrix.probe.watch import HandlerWatch, ImportWatch, ProviderImport, ProxyWatch
+from opmatrix.probe.use import Use, top_of
+from opmatrix.probe.watch import CardWatch, HandlerWatch, ImportWatch, ProviderImport, ProxyWatch
 from opmatrix.text import one_line
 
 _STUB_IN_A_MESSAGE = re.compile(r"\bStub(Base|Module)?\b|<stub ")
@@ -38,9 +33,6 @@ _STUB_IN_A_MESSAGE = re.compile(r"\bStub(Base|Module)?\b|<stub ")
 _STAGING_FOLDER = re.compile(r"(?<=\()[^()]*/opmatrix-fakes-\w+/site-\w+/")
 # Keeps the cell from being closed by the garbage collector.
 _entered: list[object] = []
-
-_DEPTH = 3
-_BREADTH = 200
 
 
 def observe(target: Target, scenario: Scenario, interrupt_at: int | None) -> Outcome:
@@ -50,6 +42,9 @@ def observe(target: Target, scenario: Scenario, interrupt_at: int | None) -> Out
     _entered.append(cell)
     cell.__enter__()
     os.environ.update(target.env)
+    subprocesses.pass_on(scenario, target.stubs)
+    # A module that parses its command line must not get the probe's.
+    sys.argv[:] = [target.spec]
     # After the cell's own folder, and before anything installed under the same name.
     sys.path[1:1] = target.search_path
     use_own_fleet(map(Path, target.search_path), Path(sys.path[0]))
@@ -59,14 +54,17 @@ def observe(target: Target, scenario: Scenario, interrupt_at: int | None) -> Out
     stand_ins = stubs.runtime()
     stand_ins.contrary = target.contrary
     handlers, proxy, imports = HandlerWatch(target), ProxyWatch(target), ImportWatch(target, interrupt_at)
+    card, use = CardWatch(), Use(target, outcome)
 
     try:
         for parent in target.parents:
             importlib.import_module(parent)
         if target.module not in sys.modules:
             handlers.restore()
-        _use(importlib.import_module(target.module), target, outcome)
+        use.run(importlib.import_module(target.module))
     except BaseException as error:
+        if isinstance(error, OSError) and lack_of_room(error):
+            raise
         _describe(error, target, imports.imports, outcome)
         lacking = tracebacks.module_at_fault(tracebacks.root_cause(error))
         if inferred and lacking in inferred.incomplete - {target.module, *target.parents}:
@@ -75,11 +73,14 @@ def observe(target: Target, scenario: Scenario, interrupt_at: int | None) -> Out
     for entry in imports.imports:
         failure = _said(entry.error) if entry.error else None
         dropped = tracebacks.dropped_at(entry.error) if entry.error else None
-        outcome.imports.append(Tried(entry.module, entry.members, entry.stack, failure, dropped))
+        outcome.imports.append(Tried(entry.module, entry.members, entry.stack, failure, dropped, entry.gave))
         if isinstance(entry.error, KeyboardInterrupt) and not outcome.interrupted:
             outcome.swallowed_at = tracebacks.caught_at(entry.error) or _where(entry.stack, target)
             break
-    outcome.defined_at = outcome.defined_at or _where([], target)
+    outcome.defined_at = outcome.defined_at or top_of(target)
+    loaded = [*(pair for entry in imports.imports for pair in entry.gave.items()), *(each[:2] for each in use.found)]
+    outcome.copies = [pair for pair in dict.fromkeys(loaded) if pair[0] in OPERATORS and pair[1] != "paddle"]
+    outcome.asked_for_the_card = card.was_asked
     if handlers.removed_at is not None:
         outcome.handlers_removed_at = _where(handlers.removed_at, target)
     if proxy.left_global_at is not None:
@@ -108,43 +109,6 @@ def _provider(operator: str, target: Target, scenario: Scenario) -> str | None:
         return opmatrix.resolve(operator, order or None).provider
 
 
-def _use(module: ModuleType, target: Target, outcome: Outcome) -> None:
-    if target.attribute:
-        try:
-            value = attribute_of(module, target.attribute)
-        except AttributeError:
-            outcome.name_trouble = f"{target.module} has no {target.attribute}. Check the name after the colon."
-            return
-        if not callable(value) or identify(value) or isinstance(value, stubs.runtime().Stub):
-            outcome.returned = winners([value])
-            return
-        if code := getattr(inspect.unwrap(value), "__code__", None):
-            outcome.defined_at = Place(code.co_filename, code.co_firstlineno)
-        arguments = _arguments(value, target)
-        if arguments is None:
-            outcome.name_trouble = (
-                f"{target.attribute} needs arguments. The probe passes none, or the name given with --operator; "
-                "point it at a function that wraps the call."
-            )
-            return
-        outcome.returned = winners([value(*arguments)])
-    outcome.held = winners(value for name, value in list(vars(module).items()) if name != "__builtins__")
-
-
-def _arguments(function: Any, target: Target) -> list[str] | None:
-    try:
-        signature = inspect.signature(function)
-    except ValueError:
-        return []
-    for arguments in ([], [target.operator] if target.operator else []):
-        try:
-            signature.bind(*arguments)
-        except TypeError:
-            continue
-        return arguments
-    return None
-
-
 def _describe(error: BaseException, target: Target, imports: list[ProviderImport], outcome: Outcome) -> None:
     outcome.raised = _said(error)
     outcome.raised_at = tracebacks.raised_at(error)
@@ -153,6 +117,9 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
     skips = any(kind.__name__ in ("Skipped", "SkipTest") for kind in type(error).__mro__)
     ends_a_script = isinstance(error, SystemExit) and target.discovered and not target.parents
     outcome.raised_import_error = isinstance(error, ImportError) or skips or ends_a_script
+    outcome.gave_up = not ends_a_script and (
+        isinstance(error, ImportError) or (isinstance(error, SystemExit) and bool(error.code))
+    )
     outcome.raised_by_provider = tracebacks.raised_by_provider(error)
 
     missing = (tracebacks.missing_import(link, target) for link in shown(error))
@@ -164,6 +131,10 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
     if not outcome.missing and _STUB_IN_A_MESSAGE.search(str(cause)):
         outcome.wrong_call = f"A stub cannot serve here: {outcome.root_cause}. Install the package that it stands for."
     import_errors = [entry.error for entry in imports if entry.error]
+    # The import system names the module that it failed on. A raise statement seldom does.
+    is_meant = isinstance(cause, SystemExit) or (isinstance(cause, ImportError) and not cause.name)
+    outcome.by_accident = not (is_meant or cause in import_errors or tracebacks.raised_by_provider(cause))
+    outcome.is_a_refusal = is_meant and cause not in import_errors and type(cause).__name__ != Unavailable.__name__
     if not import_errors:
         outcome.obstacle = tracebacks.failing_import(error, target)
     if hidden := tracebacks.hidden_cause(error, import_errors):
@@ -176,57 +147,4 @@ def _said(error: BaseException) -> str:
 
 def _where(stack: list[Place], target: Target) -> Place:
     """The innermost line of the target's, or failing that the top of its file."""
-    return stack[0] if stack else Place(getattr(sys.modules.get(target.module), "__file__", None) or target.module, 1)
-
-
-def winners(values: Iterable[object]) -> dict[str, str]:
-    """From each operator to its provider. A provider outranks Paddle's built-in, which is often imported as well."""
-    found: dict[str, str] = {}
-    for value in values:
-        for operator, provider in _search(value, _DEPTH):
-            if found.get(operator, "paddle") == "paddle":
-                found[operator] = provider
-    return found
-
-
-def _search(value: object, depth: int) -> Iterator[tuple[str, str]]:
-    if identity := identify(value):
-        yield identity
-    elif depth:
-        for part in islice(_parts(value), _BREADTH):
-            yield from _search(part, depth - 1)
-
-
-def _parts(value: object) -> Iterable[object]:
-    # By type and through object's own lookup, so that none of the target's code runs.
-    kind = type(value)
-    if issubclass(kind, ModuleType):
-        return ()
-    if issubclass(kind, type):
-        return [*own_attributes(value).values(), *type.__getattribute__(value, "__bases__")]
-    if issubclass(kind, dict):
-        return dict.values(value)  # type: ignore[arg-type]
-    for container in (list, tuple, set, frozenset):
-        if issubclass(kind, container):
-            return container.__iter__(value)  # type: ignore[arg-type]
-    if type(value) is partial:
-        return (value.func,)
-    if type(value) is MethodType:
-        return (value.__self__,)
-    if type(value) is FunctionType:
-        return [*vars(value).values(), *_closure(value)]
-    return [*own_attributes(value).values(), *_slots(value)]
-
-
-def _slots(value: object) -> Iterator[object]:
-    for owner in type(value).__mro__:
-        for member in vars(owner).values() if "__slots__" in vars(owner) else ():
-            if type(member) is MemberDescriptorType:
-                with suppress(AttributeError):
-                    yield member.__get__(value)
-
-
-def _closure(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # a name that was never bound
-            yield cell.cell_contents
+    return stack[0] if stack else top_of(target)

@@ -22,6 +22,8 @@ class Tried:
     stack: list[Place]
     error: str | None
     dropped_at: Place | None
+    # From each operator that it gave to its provider.
+    gave: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -34,6 +36,11 @@ class Outcome:
     defined_at: Place | None = None
     # Why the name after the colon could not be used here.
     name_trouble: str | None = None
+    # Each operator with each provider that it was loaded from, other than Paddle.
+    copies: list[tuple[str, str]] = field(default_factory=list)
+    # An object with no operator in sight, which may load one when it is used.
+    gave_an_object: bool = False
+    asked_for_the_card: bool = False
 
     raised: str | None = None
     raised_at: Place | None = None
@@ -42,6 +49,10 @@ class Outcome:
     cause_at: Place | None = None
     # An ImportError, or another usual way to say that something is not there.
     raised_import_error: bool = False
+    # An ImportError or an exit with a failure. It may have begun as a slip in the target's own code, or on purpose.
+    gave_up: bool = False
+    by_accident: bool = False
+    is_a_refusal: bool = False
     raised_by_provider: bool = False
     hidden_cause: str | None = None
     interrupted: bool = False

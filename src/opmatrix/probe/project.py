@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
+from opmatrix import masking
 from opmatrix.child import process
 from opmatrix.child.entry_points import is_file
 from opmatrix.errors import UsageError
@@ -105,6 +106,7 @@ class NothingFound(Exception):
 
 def _plan(entry: Entry, config: Config, flags: Options) -> Plan:
     options = entry.options.then(flags)
+    masking.remember(options.env)
     module, attribute, search_path = locate(entry.spec, config.folder)
     target = Target(
         entry.spec,

@@ -22,7 +22,7 @@ from opmatrix.report.model import Record, Result, Status
 from opmatrix.source import Place, fingerprints, function_at
 
 # These depend on the scenario, so in one more they are new. The others are faults of the line itself.
-_PER_SCENARIO = ("died", "escaped", "missed")
+_PER_SCENARIO = ("died", "escaped", "missed", "wrong-card", "two-providers")
 
 
 def place(finding: Finding) -> Place:

@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opmatrix.loader.catalog import FLEET_ROOTS, LOADABLE, OPERATORS, RELEASES, ROOT
 from opmatrix.loader.proxy import NEW_PROXY_NAMES, OLD_PROXY_NAMES
-from opmatrix.matrix.scenarios import Scenario
+from opmatrix.matrix.cells import HOSTS
+from opmatrix.matrix.scenarios import OLDEST_GPU, Scenario
 from opmatrix.probe.outcome import Outcome, Place, Tried
 from opmatrix.source import shown_path
 
 # Each in the order of the report, worst first.
-ERRORS = ("died", "escaped", "missed", "hidden-cause", "swallowed-interrupt", "logging-handlers", "global-proxy")
-WARNINGS = ("dropped-cause", "retired-builtin", "broad-accept")
+ERRORS = (
+    "died",
+    "escaped",
+    "missed",
+    "wrong-card",
+    "two-providers",
+    "hidden-cause",
+    "swallowed-interrupt",
+    "logging-handlers",
+    "global-proxy",
+)
+WARNINGS = ("ungated", "refused-host", "dropped-cause", "retired-builtin", "broad-accept")
 # What was not tested. These say nothing against the user's code.
 GAPS = ("cannot-run", "not-modelled", "not-reached")
 KINDS = (*ERRORS, *WARNINGS, *GAPS)
@@ -30,6 +41,15 @@ class Finding:
     operator: str | None = None
     # The error behind it, where the message does not quote it.
     cause: str | None = None
+
+
+def by_what_is_returned(outcomes: Mapping[Scenario, Outcome]) -> dict[Scenario, Outcome]:
+    """A callable that returns an operator anywhere is judged by what it returns everywhere, whatever globals hold."""
+    returned = {operator for outcome in outcomes.values() for operator in outcome.returned}
+    return {
+        scenario: replace(outcome, held={name: outcome.held[name] for name in outcome.held.keys() - returned})
+        for scenario, outcome in outcomes.items()
+    }
 
 
 def judged_operators(outcomes: Mapping[Scenario, Outcome], named: str | None) -> list[str]:
@@ -56,6 +76,8 @@ class Judge:
             for operator in operators
             if (provider := outcome.winner(operator))
         }
+        # Also those that are not judged: the target may stop for want of any of them.
+        self._wanted = {*operators, *(name for each in outcomes.values() for name in (*each.returned, *each.held))}
 
     def is_used_on(self, host: str, operator: str) -> bool:
         return bool(self._providers_taken(operator, host))
@@ -76,7 +98,9 @@ class Judge:
             yield swallowed(outcome)
         elif not outcome.interrupted:
             for operator in self._operators:
-                yield from self._missed(scenario, outcome, operator)
+                yield from [*self._missed(scenario, outcome, operator)] or self._lost_on_the_host(scenario, operator)
+                yield from self._wrong_card(scenario, outcome, operator)
+                yield from _two_providers(outcome, operator)
                 yield from self._lost_to_the_fault(scenario, outcome, operator)
             yield from self._escaped(scenario, outcome)
             yield from _hidden_cause(outcome)
@@ -90,13 +114,10 @@ class Judge:
             self._does_better(scenario.host, operator, provider, got) or self._fumbled(outcome, operator, provider)
         ):
             return
-        tries = [entry for entry in outcome.imports if not entry.module.startswith("paddle.")] or outcome.imports
+        tries = _from_providers(outcome) or outcome.imports
 
         def relevance(entry: Tried) -> tuple[bool, ...]:
-            names_it = any(
-                library in name for library in _libraries(operator) for name in (entry.module, *entry.members)
-            )
-            return bool(entry.error and outcome.raised), names_it, bool(entry.error)
+            return bool(entry.error and outcome.raised), _names(entry, operator), bool(entry.error)
 
         placed = [entry for entry in reversed(tries) if entry.stack]
         where = max(placed, key=relevance).stack[0] if placed else None
@@ -109,6 +130,62 @@ class Judge:
             f"{advice} {_OR_LOAD}",
             operator,
             outcome.root_cause if outcome.raised else None,
+        )
+
+    def _lost_on_the_host(self, scenario: Scenario, operator: str) -> Iterator[Finding]:
+        """A host may be left out on purpose, but not by an error, and not apart from the rest of its family."""
+        outcome, host = self._outcomes[scenario], HOSTS[scenario.host]
+        provider, got = outcome.available[operator], outcome.winner(operator)
+        is_taken_here = self._providers_taken(operator, host.name) - {"paddle"}
+        if not provider or got not in (None, "paddle") or is_taken_here or not self._providers_taken(operator):
+            return
+        where, cause = outcome.began_at or outcome.defined_at, outcome.root_cause if outcome.cause else None
+        gives_up = f"On {host.name}, where {operator} works, the target gives up with {outcome.raised}"
+        if outcome.gave_up and outcome.by_accident and not scenario.departure.paddle_lacks:
+            yield finding_at("escaped", where, gives_up, "Repair this line: no provider has failed.", operator, cause)
+        elif scenario.fault:
+            return
+        elif sibling := self._sibling_that_gets(scenario, operator):
+            message = f"{host.name} loses the {operator} that {sibling} gets, although the same kernels serve both."
+            fix = f"Compare only the major number of the compute capability, as in `major == {host.major}`."
+            yield finding_at("missed", where, message, fix, operator)
+        elif outcome.gave_up and not self._has_an_excuse(outcome):
+            fix = "To leave this host out on purpose, return None there, or add an accept entry."
+            fix = fix if outcome.is_a_refusal else f"Check what this line asks for. {_OR_LOAD}"
+            yield finding_at(
+                "refused-host" if outcome.is_a_refusal else "missed", where, gives_up, fix, operator, cause
+            )
+
+    def _sibling_that_gets(self, scenario: Scenario, operator: str) -> str | None:
+        family = (host.name for host in HOSTS.values() if host.major == HOSTS[scenario.host].major)
+        winners = {name: self._outcomes.get(scenario.on(name), Outcome()).winner(operator) for name in family}
+        return next((name for name, winner in winners.items() if winner not in (None, "paddle")), None)
+
+    def _has_an_excuse(self, outcome: Outcome) -> bool:
+        return not all(outcome.available[operator] for operator in self._wanted)
+
+    def _wrong_card(self, scenario: Scenario, outcome: Outcome, operator: str) -> Iterator[Finding]:
+        """An error if the target's own choice lets the card through. A warning if it only trusts the import."""
+        host = HOSTS[scenario.host]
+        if operator == ROOT or outcome.winner(operator) in (None, "paddle") or not host.capability:
+            return
+        kernels = OPERATORS[operator].kernels
+        if host.major in kernels:
+            return
+        older = self._outcomes.get(scenario.on(OLDEST_GPU), outcome)
+        is_gated = outcome.asked_for_the_card and (
+            operator in outcome.returned or not any(_names(entry, operator) for entry in _from_providers(older))
+        )
+        has_a_fallback = host.major in OPERATORS[operator].builtin_kernels and any(
+            at.host == host.name and other.returned.get(operator) == "paddle" for at, other in self._outcomes.items()
+        )
+        imports = (entry.stack[0] for entry in reversed(outcome.imports) if entry.stack and operator in entry.gave)
+        yield finding_at(
+            "wrong-card" if is_gated or has_a_fallback else "ungated",
+            next(imports, outcome.defined_at),
+            f"The target takes {operator} on {host.name}, where it imports but has no kernels. Its first call fails.",
+            f"Take it only on compute capability {' or '.join(f'{major}.x' for major in kernels)}. {_OR_LOAD}",
+            operator,
         )
 
     def _lost_to_the_fault(self, scenario: Scenario, outcome: Outcome, operator: str) -> Iterator[Finding]:
@@ -177,6 +254,9 @@ class Judge:
     def _escaped(self, scenario: Scenario, outcome: Outcome) -> Iterator[Finding]:
         if outcome.raised is None or outcome.raised_import_error:
             return
+        # A program may exit where it lacks an operator.
+        if outcome.gave_up and not outcome.by_accident and self._has_an_excuse(outcome):
+            return
         where = outcome.raised_at or outcome.defined_at
         if not outcome.raised_by_provider:
             fix = "Make this line safe where the operator or the GPU is missing, or raise ImportError from the cause."
@@ -203,6 +283,14 @@ def _libraries(operator: str) -> list[str]:
     return list(OPERATORS[operator].libraries) if operator in OPERATORS else [operator]
 
 
+def _from_providers(outcome: Outcome) -> list[Tried]:
+    return [entry for entry in outcome.imports if not entry.module.startswith("paddle.")]
+
+
+def _names(entry: Tried, operator: str) -> bool:
+    return any(library in name for library in _libraries(operator) for name in (entry.module, *entry.members))
+
+
 def _tries(outcome: Outcome, operator: str) -> list[Tried]:
     """The target's imports from the operator's library, other than Paddle's built-in."""
     paths = [(entry, entry.module.split(".")) for entry in outcome.imports]
@@ -221,6 +309,22 @@ def _tried_in_vain(outcomes: Mapping[Scenario, Outcome]) -> set[str]:
 def swallowed(outcome: Outcome) -> Finding:
     message = "Ctrl-C during the import of a provider is swallowed."
     return finding_at("swallowed-interrupt", outcome.swallowed_at, message, "Write `except Exception:`.")
+
+
+def _two_providers(outcome: Outcome, operator: str) -> Iterator[Finding]:
+    providers = [provider for name, provider in outcome.copies if name == operator]
+    if len(providers) > 1:
+        imports = (
+            entry.stack[0] for entry in outcome.imports if entry.stack and entry.gave.get(operator) == providers[1]
+        )
+        yield finding_at(
+            "two-providers",
+            next(imports, outcome.defined_at),
+            f"One process loads {operator} from two providers: {' and '.join(providers[:2])}. "
+            "Each copy has its own settings and layouts.",
+            f"Load it in one place, stop at the first provider that works, and use that copy everywhere. {_OR_LOAD}",
+            operator,
+        )
 
 
 def _hidden_cause(outcome: Outcome) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ from opmatrix.matrix.inject import injection
 from opmatrix.matrix.scenarios import Scenario, with_baselines
 from opmatrix.probe.observer import observe
 from opmatrix.probe.outcome import Outcome, Place
-from opmatrix.probe.rules import Finding, Judge, finding_at, judged_operators, swallowed
+from opmatrix.probe.rules import Finding, Judge, by_what_is_returned, finding_at, judged_operators, swallowed
 from opmatrix.probe.target import Target
 
 # A scenario, and the import at which to press Ctrl-C.
@@ -86,7 +86,11 @@ def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = No
     usable = [outcome for outcome in outcomes.values() if not (outcome.raised or outcome.died)]
     if usable and all(outcome.name_trouble for outcome in usable):
         raise UsageError(str(usable[0].name_trouble))
+    is_empty_handed = not any(outcome.returned or outcome.held for outcome in outcomes.values())
+    if is_empty_handed and not target.discovered and any(outcome.gave_an_object for outcome in outcomes.values()):
+        target, outcomes = _outcomes(replace(target, insists=True), everything, run)
     _check_guesses(target, outcomes, run)
+    outcomes = by_what_is_returned(outcomes)
 
     operators = judged_operators(outcomes, target.operator)
     got_an_operator = any(outcome.winner(operator) for outcome in outcomes.values() for operator in operators)

@@ -33,6 +33,7 @@ from opmatrix.matrix.inject.hearing import in_paddle
 from opmatrix.matrix.inject.own_fleet import OLD_ROOT
 from opmatrix.matrix.marks import is_fake, own_attributes
 from opmatrix.matrix.scenarios import Scenario
+from opmatrix.probe import subprocesses
 from opmatrix.probe.observer import available, observe
 from opmatrix.probe.outcome import Outcome
 from opmatrix.probe.runner import Job, outcome_of
@@ -150,7 +151,9 @@ def _observe_and_learn(
             libraries.append(name)
         elif type(spec.loader) is SourceFileLoader and stubs.is_unrelated(name):
             sources[name] = spec.origin
-    yield _Learnt(lookups.asked, libraries, sources)
+    # Nobody has watched what another interpreter looked at.
+    unseen = {_EVERY_DISTRIBUTION} if subprocesses.any_entered_the_cell() else set()
+    yield _Learnt(lookups.asked | unseen, libraries, sources)
 
 
 def _holds_the_torch_proxy(module: object) -> bool:

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from opmatrix import masking
 from opmatrix.child import entry_points
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import LOADABLE, PACKAGE
@@ -37,6 +38,8 @@ class Target:
     # Have the stand-ins guess the other way.
     contrary: bool = False
     supports: tuple[str, ...] = ()
+    # Ask a returned object for its attributes, which runs its code.
+    insists: bool = False
 
     def __post_init__(self) -> None:
         if self.operator is not None:
@@ -62,7 +65,7 @@ class Target:
             ("--host", [scenario.host]),
             ("--fault", [scenario.fault or "none"]),
             ("--supports", list(self.supports)),
-            ("--env", [f"{name}={value}" for name, value in self.env.items()]),
+            ("--env", [masking.assignment(name, value) for name, value in self.env.items()]),
             ("--stub", self.stubs),
             ("--skip-init", self.skip_init),
         ):
@@ -90,7 +93,8 @@ def locate(spec: str, project: Path) -> tuple[str, str | None, list[str]]:
             raise UsageError(
                 f"{place} would be imported as {name}, which is another module. Run from the folder above."
             )
-    folders = [entry.root, project, project / "src", Path.cwd(), Path.cwd() / "src"]
+    homes = (project, Path.cwd(), entry_points.home_of(entry.file or Path.cwd() / place))
+    folders = [entry.root, *(folder for home in homes if home for folder in (home, home / "src"))]
     return entry.module, entry.attribute, list(dict.fromkeys(str(path) for path in folders if path and path.is_dir()))
 
 

@@ -13,7 +13,7 @@ from types import FrameType, ModuleType
 
 from opmatrix import source
 from opmatrix.errors import chain, headline, innermost, shown
-from opmatrix.loader import Unavailable
+from opmatrix.loader import Unavailable, hardware
 from opmatrix.matrix.distributions import top_level_names
 from opmatrix.matrix.inject import stubs
 from opmatrix.matrix.inject.own_fleet import is_python_half, own_fleet
@@ -41,6 +41,17 @@ def target_stack(target: Target) -> list[Place] | None:
         if importing and module == target.module:
             break
     return places
+
+
+def is_asked_by_user() -> bool:
+    """Whether the code that called Paddle is the user's, and not a provider's or our loader's."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        # By the function's name, since a copy of the loader lies in another package.
+        if _is_providers(frame) or frame.f_code.co_name == hardware.query_capability.__name__:
+            return False
+        if _is_users(frame):
+            return True
+    return False
 
 
 def raised_by_provider(error: BaseException) -> bool:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from opmatrix.child.imports import Import, watch_requests
 from opmatrix.loader import proxy
 from opmatrix.loader.catalog import PACKAGE
 from opmatrix.matrix.distributions import top_level_names
+from opmatrix.matrix.faults import press_ctrl_c
+from opmatrix.matrix.inject import hearing
 from opmatrix.matrix.inject.kernels import BUILTIN_MODULES
 from opmatrix.matrix.inject.own_fleet import OLD_ROOT, is_python_half
+from opmatrix.matrix.marks import identify, own_attributes
 from opmatrix.probe.outcome import Place
 from opmatrix.probe.target import Target
-from opmatrix.probe.tracebacks import target_stack
+from opmatrix.probe.tracebacks import is_asked_by_user, target_stack
 
 _INSIDE_OTHER_PACKAGES = tuple(f"{name}." for name in (OLD_ROOT, *BUILTIN_MODULES))
 
@@ -27,6 +30,7 @@ class ProviderImport:
     members: list[str]
     stack: list[Place]
     error: BaseException | None = None
+    gave: dict[str, str] = field(default_factory=dict)
 
 
 class ImportWatch:
@@ -46,11 +50,15 @@ class ImportWatch:
         self.imports.append(entry)
         try:
             if len(self.imports) - 1 == self._interrupt_at:
-                raise KeyboardInterrupt
-            return do_import()
+                press_ctrl_c()
+            imported = do_import()
         except BaseException as error:
             entry.error = error
             raise
+        asked = sys.modules.get(request.module)
+        named = [asked, *(own_attributes(asked).get(member) for member in request.members)]
+        entry.gave = dict(filter(None, map(identify, named)))
+        return imported
 
 
 def _provider(module: str, members: Iterable[str]) -> str | None:
@@ -62,6 +70,21 @@ def _provider(module: str, members: Iterable[str]) -> str | None:
         return None
     names = (module, *(f"{module}.{member}" for member in members))
     return next((name for name in names if f"{name}.".startswith(_INSIDE_OTHER_PACKAGES)), None)
+
+
+class CardWatch:
+    """Notes whether the target asks which GPU this is, and so has a gate of its own."""
+
+    def __init__(self) -> None:
+        self.was_asked = False
+        host: Any = hearing.current
+        query = host._query
+
+        def noted(*arguments: Any) -> Any:
+            self.was_asked |= is_asked_by_user()
+            return query(*arguments)
+
+        host._query = noted
 
 
 class HandlerWatch:

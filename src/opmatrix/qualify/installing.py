@@ -134,7 +134,7 @@ def _lines(packages: dict[str, Package], names: list[str]) -> list[str]:
 
 
 def _write(path: Path, lines: Iterable[str]) -> None:
-    path.write_text("".join(f"{line}\n" for line in lines))
+    path.write_text("".join(f"{line}\n" for line in lines), "utf-8", "surrogateescape")
 
 
 def _require_layout(cell: Cell, layout: Layout) -> None:

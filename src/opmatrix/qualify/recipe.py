@@ -22,11 +22,11 @@ from opmatrix.doctor.layout import Layout
 from opmatrix.doctor.packages import read_wheel
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import OPERATORS, holders
+from opmatrix.masking import redact
 from opmatrix.matrix.cells import Cell
 from opmatrix.matrix.distributions import read_toml
 from opmatrix.matrix.install.environments import Environment
 from opmatrix.report.model import Result
-from opmatrix.report.redaction import redact
 
 PADDLE = "paddle"
 # The parts that hold operators, and the loader's names for them.

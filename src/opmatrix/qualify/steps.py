@@ -28,9 +28,9 @@ from opmatrix.qualify.plan import Plan
 from opmatrix.qualify.recipe import unchecked
 from opmatrix.report.files import read_json
 from opmatrix.report.model import Backend, Record, Result, Status, tally
-from opmatrix.report.redaction import redact_record, safe
+from opmatrix.report.redaction import redact_record
 from opmatrix.report.terminal import print_verdict, result_line
-from opmatrix.text import one_line
+from opmatrix.text import one_line, plain
 
 # The doctor's imports and pytest's checks each have a deadline of their own; this one is only a last resort.
 _STEP_SECONDS = 24 * 3600
@@ -182,7 +182,7 @@ def run(plan: Plan, out: Console, save: Callable[[Record], None] = lambda record
             results += _within(cell, found)
             out.print(result_line(_outcome_of_step(f"{cell.name}/{step}", found), _NAME_WIDTH))
             for note in (note for result in found if result.step == "fakes" for note in result.data.get("notes", [])):
-                out.print(f"  note: {safe(note, 2000)}")
+                out.print(f"  note: {plain(note, 2000)}")
     for operator in plan.required:
         results += _unless_checked(operator, None, results, _backend(plan))
     for entry in unchecked(plan.wanted, results):
@@ -263,7 +263,7 @@ def _unless_checked(operator: str, provider: str | None, results: Sequence[Resul
 
 def _outcome_of_step(name: str, results: list[Result]) -> Result:
     if len(results) == 1:
-        return replace(results[0], name=name, summary=safe(results[0].summary))
+        return replace(results[0], name=name, summary=plain(results[0].summary))
     step = Record(COMMAND, results)
     return Result(name, "passed" if step.ok else "failed", results[0].backend, tally(step, zeros=False))
 

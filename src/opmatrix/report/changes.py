@@ -94,7 +94,7 @@ def _between_passes(was: Result, now: Result, slower_by: float | None) -> tuple[
         for name, margin in after.items()
         if name in before and margin > max(before[name] * GROWTH_FACTOR, before[name] + GROWTH_FLOOR)
     ]
-    notes = _differences(_mapping(was, "notes"), _mapping(now, "notes"))
+    notes = _differences(_route(was), _route(now))
     noted = [f"{key} {change}" for key, change in notes.items()]
     shares: list[Any] = [_mapping(side, "model").get("share") for side in (was, now)]
     is_moved = all(isinstance(share, int | float) and 0 <= share <= 1 for share in shares) and shares[0] != shares[1]
@@ -104,6 +104,13 @@ def _between_passes(was: Result, now: Result, slower_by: float | None) -> tuple[
         changes.setdefault(change, []).append(how)
     found = [change for change in CHANGES if changes.get(change)]
     return next(iter(found), "unchanged"), ", ".join(how for change in found for how in changes[change])
+
+
+def _route(result: Result) -> dict[str, Any]:
+    """How it ran, and who won. Of an error only the type, since its message may hold a path."""
+    raised = str(result.data.get("raised") or "").partition(":")[0]
+    version = result.data.get("attention_version")
+    return {**_mapping(result, "notes"), **_mapping(result, "winners"), "raised": raised or None, "attention": version}
 
 
 def _lacks(coverage: dict[str, Any]) -> int:

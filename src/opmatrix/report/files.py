@@ -9,20 +9,25 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
 from opmatrix import __version__
+from opmatrix.child.endings import NO_ROOM
 from opmatrix.errors import UsageError
 from opmatrix.report import markdown
 from opmatrix.report.model import LABELS, Backend, Record, Result, Status
 from opmatrix.report.redaction import redact_record
-from opmatrix.text import one_line, plain
+from opmatrix.text import LINE_LIMIT, inert, one_line
 
 __all__ = ["SCHEMA", "TOOL", "is_stream", "read_json", "write_json", "write_markdown"]
 
 SCHEMA = 1
 TOOL = "opmatrix"
+# Reading takes several times this much memory.
+MOST_MEBIBYTES = 256
 _JSON_TYPES: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 
 
@@ -49,7 +54,13 @@ def write_markdown(record: Record, path: str | Path, page: str | None = None) ->
 
 def read_json(path: str | Path) -> Record:
     """Raises UsageError for a file that is missing, cut short, not a record, or from a newer opmatrix."""
-    document = _parse(Path(path))
+    try:
+        document = _parse(Path(path))
+    except MemoryError:
+        raise UsageError(
+            f"{path} is too large. A record has at most {MOST_MEBIBYTES} MiB, and must fit in memory. "
+            "Check that this is the right file, or record fewer targets in one run."
+        ) from None
     if not isinstance(document, dict) or document.get("tool") != TOOL or "schema" not in document:
         raise UsageError(f"{path} is JSON, but not an opmatrix record. Write one with --json FILE.")
     if isinstance(document["schema"], int | float) and document["schema"] > SCHEMA:
@@ -70,7 +81,11 @@ def is_stream(path: Path) -> bool:
 
 def _parse(path: Path) -> object:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            # In parts, since a pipe or a device does not say how long it is.
+            data = b"".join(islice(iter(partial(file.read, 1 << 20), b""), MOST_MEBIBYTES))
+            if file.read(1):
+                raise MemoryError
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Give a file that was written with --json.") from None
     try:
@@ -125,10 +140,10 @@ def _strict(value: object) -> object:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(float(value))
     if isinstance(value, Mapping):
-        return {one_line(key): _strict(item) for key, item in value.items()}
+        return {inert(key, LINE_LIMIT): _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
-    return plain(value)
+    return inert(value)
 
 
 def _write(path: Path, text: str) -> None:
@@ -140,7 +155,8 @@ def _write(path: Path, text: str) -> None:
         else:
             _replace(Path(os.path.realpath(path)), text)
     except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Name a file in a folder you can write to.") from None
+        remedy = "Free some space, or name another file" if error.errno in NO_ROOM else "Name a file that you can write"
+        raise UsageError(f"Cannot write {path}: {error.strerror}. {remedy}.") from None
 
 
 def _replace(path: Path, text: str) -> None:

@@ -13,19 +13,22 @@ from rich.table import Table
 from rich.text import Text
 
 from opmatrix.report.model import Outcome, Record, Result, verdict_line
-from opmatrix.report.redaction import redact, safe
-from opmatrix.text import one_line, plain
+from opmatrix.text import inert, one_line, plain
 
 __all__ = ["STYLES", "console", "print_detail", "print_verdict", "result_line", "verdict"]
 
 STYLES: dict[Outcome, str] = {"passed": "green", "failed": "bold red", "not run": "yellow", "expected failure": "cyan"}
 
 _LOG_WIDTH = 130
+_NARROWEST = 20
 
 
 def console() -> Console:
     """Prints text as it is. Lines are not wrapped, so that a command or a path can be copied from them."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    # Rich takes COLUMNS=0 at its word, and would print nothing.
+    out.width = out.width if out.width >= _NARROWEST else _LOG_WIDTH
+    return out
 
 
 def result_line(result: Result, name_width: int = 0) -> Text:
@@ -43,15 +46,15 @@ def print_detail(out: Console, result: Result) -> None:
 
 
 def print_verdict(out: Console, record: Record, facts: str = "") -> None:
-    out.print(verdict_line(record, facts), style=STYLES["passed" if record.ok else "failed"])
+    out.print(verdict_line(record, plain(facts)), style=STYLES["passed" if record.ok else "failed"])
 
 
 def annotate(out: Console, file: str, line: int, kind: str, text: str, *, fails: bool) -> None:
     """On GitHub Actions, print the workflow command that puts a finding on its line in a pull request."""
     if os.environ.get("GITHUB_ACTIONS") == "true":
         file = os.path.relpath(Path(file).resolve(), Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve())
-        fields = f"file={_escaped(plain(redact(file)), ':,')},line={line},title=opmatrix {kind}"
-        out.print(f"::{'error' if fails else 'warning'} {fields}::{_escaped(safe(text, 4000))}")
+        fields = f"file={_escaped(plain(file), ':,')},line={line},title=opmatrix {kind}"
+        out.print(f"::{'error' if fails else 'warning'} {fields}::{_escaped(plain(text, 4000))}")
 
 
 def _escaped(text: str, also: str = "") -> str:
@@ -76,4 +79,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], out: Con
     # A log has no width of its own, and the default of 80 would fold most rows.
     options = out.options if out.is_terminal else out.options.update_width(max(out.width, _LOG_WIDTH))
     for line in out.render_lines(table, options, pad=False):
-        out.print("".join(segment.text for segment in line).rstrip())
+        # Folding may have moved any text to the start of a line.
+        out.print(inert("".join(segment.text for segment in line).rstrip()))

@@ -204,3 +204,20 @@ def test_supports_leaves_other_releases_out_and_puts_its_own_in_the_cell(pyteste
     assert passed_ids(pytester.inline_run()) == ["new+flash_mask-sm100", *neither]
     assert passed_ids(pytester.inline_run("--opmatrix-supports=old"))[:2] == ["old-sm100", "neither-sm100"]
     assert "outside supports" in pytester.runpytest("--opmatrix-cell=old").stderr.str()
+
+
+def test_a_marker_on_one_parameter_chooses_its_scenarios(pytester):
+    pytester.makepyfile("""
+        import pytest
+        @pytest.mark.opmatrix(cells=["old", "new"])
+        @pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.opmatrix(cells="both", hosts="sm90")), 2])
+        def test_it(size): pass
+    """)
+    assert sorted(passed_ids(pytester.inline_run())) == ["both-sm90-1", "new-sm100-2", "old-sm100-2"]
+
+
+def test_a_suite_that_ends_before_its_last_test_does_not_pass(pytester):
+    pytester.makepyfile("import pytest\ndef test_a(): pass\ndef test_b(): pytest.exit('', 0)\ndef test_c(): assert 0")
+    result = pytester.runpytest("--opmatrix-cell=new")
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(["*pytest ended before 2 tests", "FAILED: new-sm100*"])

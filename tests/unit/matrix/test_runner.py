@@ -1,5 +1,6 @@
 """How the matrix judges a cell, and its environments."""
 
+import os
 import subprocess
 
 import pytest
@@ -26,6 +27,7 @@ def judged(cell="both", returncode=0, timed_out=False, **reported):
         ({"tests": {"skipped": 3}}, "no test ran"),
         ({"tests": {}, "returncode": 5}, "no test ran"),
         ({"tests": {"passed": 2, "failed": 1}, "returncode": 1}, "1 failed"),
+        ({"tests": {"passed": 1, "unfinished": 2}}, "pytest ended before 2 tests"),
         ({"returncode": -11}, "pytest was killed by SIGSEGV"),
         ({"winners": {**WINNERS, "deep_ep": "new"}}, "deep_ep should come from old"),
     ],
@@ -94,3 +96,14 @@ def test_a_base_is_not_installed_again_while_another_session_uses_it(tmp_path, m
         assert installs == [["a"], ["b"]]
     with environments.shared_base(tmp_path, ["a"]):
         assert installs == [["a"], ["b"], ["a"]]
+
+
+def test_a_cell_in_a_chinese_path_works_in_an_ascii_locale(tmp_path):
+    base, source = environments.create(tmp_path / "克隆 仓库" / "base"), tmp_path / "克隆 仓库" / "src"
+    source.mkdir()
+    (source / "mine.py").touch()
+    # As an editable install writes it.
+    (base.site_packages / "mine.pth").write_bytes(bytes(source))
+    base.install("--no-index", wheel(tmp_path, "other", "1"))
+    cell = environments.make_cell(CELLS["neither"], source.with_name("cell"), base)
+    assert subprocess.run([cell.python, "-c", "import mine"], env={**os.environ, "LC_ALL": "C"}).returncode == 0

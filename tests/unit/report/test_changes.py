@@ -40,6 +40,13 @@ def run(tmp_path, capsys):
         (result(), result(not_run={"dq": "no gradient"}), "no longer run: dq (no gradient)", "failed"),
         (result("failed"), result("failed"), "still failing: why", "passed"),
         (result("failed"), result(), "fixed", "passed"),
+        (
+            result(winners={"deep_ep": "new"}, raised=None),
+            result(winners={"deep_ep": None}, raised="ImportError: no"),
+            "ran differently: deep_ep new -> none, raised none -> ImportError",
+            "passed",
+        ),
+        (result(raised="ImportError: in /a"), result(raised="ImportError: in /b"), "unchanged", "passed"),
         (None, result(), "newly run: why", "passed"),
         (result("not run"), None, "run in neither: it is not in the new record", "not run"),
         (

@@ -3,6 +3,8 @@ import pytest
 from opmatrix.report.files import read_json, write_json, write_markdown
 from opmatrix.report.model import Record, Result
 from opmatrix.report.redaction import redact, safe
+from opmatrix.report.terminal import print_table
+from opmatrix.text import one_line, plain
 
 
 @pytest.mark.parametrize(
@@ -21,6 +23,15 @@ from opmatrix.report.redaction import redact, safe
         ("X-Api-Key: abc, then --token abc", "X-Api-Key: ***, then --token ***"),
         ("through me:pw@proxy.invalid:3128", "through ***@proxy.invalid:3128"),
         ("--env BOS_SK=abc --env MODE=fast", "--env BOS_SK=*** --env MODE=fast"),
+        ('{"secret_key": "a", "ak": "b"} sk=c', '{"secret_key": "***", "ak": "***"} sk=***'),
+        ("AWS_SECRET_ACCESS_KEY: a, password = b", "AWS_SECRET_ACCESS_KEY: ***, password = ***"),
+        ("Cookie: a=1; b=2\nnext", "Cookie: ***\nnext"),
+        ("authorization: bce-auth-v1/a/2024/host/b", "authorization: ***"),
+        ("--env 'DB_PASSWORD=a b' --cell old", "--env 'DB_PASSWORD=***' --cell old"),
+        ("{'sessionToken': b'a', \"clientSecret\":12}", "{'sessionToken': b'***', \"clientSecret\":***"),
+        ('\\"password\\": \\"a b\\", x', '\\"password\\": \\"***\\", x'),
+        ('environ["HF_TOKEN"] = "a\\"b"', 'environ["HF_TOKEN"] = "***"'),
+        ("Error: password:1234", "Error: password:***"),
     ],
 )
 def test_credentials_in_text(text, redacted):
@@ -37,6 +48,11 @@ def test_credentials_in_text(text, redacted):
         "MAX_TOKENS=128 USE_AUTH=1",
         "a per-token cast, at token: 3",
         "cuda:12.9@sha256:abc",
+        "KeyError: 'key'",
+        "Case(sq=1, sk=4096, tokens=(5, 0)), key=Tensor, num_key_value_heads=heads",
+        "the backward pass: dq is wrong, mask: causal, task=dense",
+        "if password == other: std::token::get",
+        "secret.py:12: tests/test_a.py::test_token::x",
     ],
 )
 def test_other_text_stays(text):
@@ -74,3 +90,17 @@ def test_a_weak_password_leaves_the_record_readable(tmp_path, monkeypatch):
     record = Record("matrix", [Result("new+flash_mask", "passed", "fake")])
     write_json(record, tmp_path / "record")
     assert read_json(tmp_path / "record") == record
+
+
+@pytest.mark.parametrize("show", [plain, one_line])
+def test_no_cut_goes_through_a_credential(show):
+    for before in range(0, 60, 7):
+        assert "CR3T" not in show(f"{'x' * before} https://me:{'S3CR3T' * 9}@host.invalid {'y' * 500}", 150)
+
+
+@pytest.mark.parametrize("command", ["::error::x", "  ::stop-commands::x", "a ##[error]x", "##vso[task.complete]"])
+def test_outside_text_is_no_workflow_command(command, capsys):
+    print(plain(f"first\n{command}"), one_line(f"\n{command}"), sep="\n")
+    print_table(["name"], [[f"{'x' * 125} {command}"]])
+    lines = capsys.readouterr().out.splitlines()
+    assert not [line for line in lines if line.lstrip().startswith("::") or "##[" in line or "##vso[" in line]

@@ -94,6 +94,10 @@ class Traffic:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     @property
+    def is_empty(self) -> bool:
+        return not any(self.choices or self.tokens)
+
+    @property
     def most_tokens(self) -> int:
         return max(map(len, self.choices)) if self.choices else max(self.tokens)
 

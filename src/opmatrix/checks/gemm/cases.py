@@ -130,6 +130,12 @@ class Case:
         return f"Case({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     @property
+    def is_empty(self) -> bool:
+        """Whether nothing is multiplied."""
+        rows = self.m if self.call in ("dense", "k-grouped") else sum(self.groups)
+        return not (rows and (sum(self.groups) if self.call == "k-grouped" else self.k))
+
+    @property
     def accumulates(self) -> bool:
         return self.add in ("c", "in-place")
 

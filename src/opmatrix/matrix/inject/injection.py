@@ -5,12 +5,15 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ContextDecorator, ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from opmatrix.child.endings import sigterm_handler_kept
 from opmatrix.errors import UsageError
 from opmatrix.loader import proxy
 from opmatrix.matrix.cells import DEFAULT_HOST, HOSTS
@@ -44,7 +47,7 @@ class Injection(ContextDecorator):
         fault = self._scenario.departure
         site = stage(self._scenario.distributions, fault.empty_folders)
         with ExitStack() as stack:
-            stack.enter_context(isolated([*self._reload, *self._stub]))
+            stack.enter_context(isolated([*self._reload, *self._stub], self._scenario.id))
             show_only(site)
             use_own_fleet(project_folders(), site)
             stubs.install(self._stub, self._infer)
@@ -95,7 +98,7 @@ def installed(
         raise UsageError("No fakes are installed in this environment. Run under `nox -s matrix`, or use inject().")
     prefixes, stubbed = _package_prefixes(reload), stubs.checked("stub", stub)
     import_paddle()
-    with isolated([*prefixes, *stubbed]):
+    with isolated([*prefixes, *stubbed], replace(scenario, cell=os.environ.get("OPMATRIX_CELL", "installed")).id):
         show_only(None)
         use_own_fleet(project_folders(), Path(str(runtime.origin)).parents[1])
         stubs.install(stubbed, infer_stubs)
@@ -115,7 +118,7 @@ def prepare(scenarios: Iterable[Scenario]) -> None:
 
 def import_paddle() -> None:
     try:
-        with warnings.catch_warnings():
+        with sigterm_handler_kept(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No ccache found")
             importlib.import_module(proxy.MODULE)
     except ImportError as error:

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
@@ -18,20 +19,46 @@ from opmatrix.loader.resolver import empty_cache, order_variable
 from opmatrix.matrix.distributions import top_level_names
 from opmatrix.matrix.inject.kernels import BUILTIN_MODULES, BuiltinFinder
 from opmatrix.matrix.inject.own_fleet import OwnFleet
-from opmatrix.matrix.marks import is_fake, own_attributes
+from opmatrix.matrix.marks import LEFT_MARK, is_fake, own_attributes
 
 _MISSING: Any = object()
 _NEVER_EVICTED = {"opmatrix", "paddle", "torch", "__main__"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # sys.modules as each open cell found it, outermost first.
 _snapshots: list[dict[str, ModuleType]] = []
+# The modules that have had a part in asking for a provider, in any cell.
+ever_asked: set[str] = set()
 
 
 @contextmanager
-def isolated(reload: Sequence[str]) -> Iterator[None]:
+def isolated(reload: Sequence[str], name: str = "another cell") -> Iterator[None]:
     """Paddle must be imported already: what its import does to the process is not ours to undo."""
     with _environment(), _logging_handlers(), empty_cache(), proxy.set_aside(), fresh_modules(reload):
-        yield
+        try:
+            yield
+        finally:
+            for module in filter(
+                is_fake, (sys.modules[each] for each in _under((*top_level_names(), *BUILTIN_MODULES)))
+            ):
+                own_attributes(module)[LEFT_MARK] = name
+
+
+def askers() -> set[str]:
+    """The modules that have had a part in asking for a provider, in the innermost cell."""
+    return next((finder.modules for finder in sys.meta_path if isinstance(finder, _Askers)), set())
+
+
+class _Askers:
+    """A finder that finds nothing. Whoever is on the stack when a provider is looked for may keep the answer."""
+
+    def __init__(self) -> None:
+        self.modules: set[str] = set()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.partition(".")[0] in top_level_names() or name in BUILTIN_MODULES:
+            stack = {str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe(1))}
+            self.modules |= {module for module in stack if module.partition(".")[0] not in sys.stdlib_module_names}
+            ever_asked.update(self.modules)
 
 
 @contextmanager
@@ -79,6 +106,7 @@ def fresh_modules(reload: Sequence[str]) -> Iterator[None]:
     from_outer_cells = _tainted([name for name in before if name not in _snapshots[0]]) if _snapshots else []
     attributes = _remove({*_under(providers), *reloaded, *from_outer_cells} - set(native))
     sys.meta_path[:] = [finder for finder in meta_path if not _belongs_to_a_cell(finder, providers)]
+    sys.meta_path.insert(0, _Askers())
     if native:
         sys.meta_path.insert(0, _NativeBinder(native))
     _snapshots.append(before)
@@ -133,16 +161,21 @@ def _remove(names: Collection[str]) -> list[tuple[ModuleType, str, object]]:
 
 
 def _tainted(fresh: Collection[str]) -> list[str]:
-    """Of the modules first imported in the cell: the project's own, which may have cached any answer, and those
-    that hold a fake. Packages with native code are left whole, since they seldom survive a second import."""
+    """Of the modules first imported in the cell: those that hold a fake, and those that may have cached any answer.
+
+    These are the project's own, and each package that asked for a provider. Packages with native code are left whole,
+    since they seldom survive a second import.
+    """
     native_packages = {name.partition(".")[0] for name in fresh if _is_native(sys.modules[name])}
+    asking_packages = {name.partition(".")[0] for name in ever_asked.intersection(fresh)} - {"_pytest", "pluggy"}
     tainted = []
     for name in fresh:
         module, package = sys.modules[name], name.partition(".")[0]
         if package in _NEVER_EVICTED or not isinstance(module, ModuleType) or _is_native(module):
             continue
+        is_users = _is_project(module) or package in asking_packages
         if any(map(is_fake, [module, *own_attributes(module).values()])) or (
-            _is_project(module) and package not in native_packages
+            is_users and package not in native_packages
         ):
             tainted.append(name)
     # Submodules go with their package, or a fresh copy of it would lack them as attributes.
@@ -177,4 +210,4 @@ def _is_native(module: object) -> bool:
 def _belongs_to_a_cell(finder: object, providers: Collection[str]) -> bool:
     """A provider's import blocker, real or fake, or an enclosing cell's own finders."""
     module = type(finder).__module__
-    return module.partition(".")[0] in providers or isinstance(finder, (BuiltinFinder, OwnFleet))
+    return module.partition(".")[0] in providers or isinstance(finder, (BuiltinFinder, OwnFleet, _Askers))

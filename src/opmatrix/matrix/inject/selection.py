@@ -16,6 +16,7 @@ from opmatrix.matrix.faults import FAULTS
 from opmatrix.matrix.inject import stubs
 from opmatrix.matrix.inject.injection import inject, installed
 from opmatrix.matrix.scenarios import NO_FAULT, Scenario, combine, supported
+from opmatrix.matrix.tally import Tally
 from opmatrix.report.model import Record, Result, verdict_line
 from opmatrix.text import counted
 
@@ -54,6 +55,10 @@ class Selection:
             raise UsageError('The opmatrix marker chooses nothing. Give cells, hosts and faults a name each, or "all".')
         only = suite.cell if (suite := suite_scenario()) else installed_cell()
         return [scenario for scenario in chosen if only in (None, scenario.cell) and scenario.is_supported]
+
+    @property
+    def reloaded(self) -> list[str]:
+        return _names(self.reload, ["all"])
 
     def enter(self, scenario: Scenario) -> AbstractContextManager[object]:
         options: dict[str, Any] = {"reload": self.reload, "stub": self.stub, "infer_stubs": self.infer_stubs}
@@ -132,18 +137,21 @@ def _run(scenario: Scenario, arguments: list[str]) -> int:
         del os.environ[SUITE_VARIABLE]
     if watch.interrupted:
         raise SystemExit(status)
-    # pytest exits with 0 when every test is skipped, as a suite for GPUs may well be.
-    return status or (pytest.ExitCode.NO_TESTS_COLLECTED if watch.outcomes == {"skipped"} else 0)
+    if watch.shortfall and not status:
+        print(f"opmatrix: {scenario.id} is no pass: {watch.shortfall}")
+        return pytest.ExitCode.TESTS_FAILED if watch.outcomes["passed"] else pytest.ExitCode.NO_TESTS_COLLECTED
+    return status
 
 
-class _Watch:
-    def __init__(self) -> None:
-        self.outcomes: set[str] = set()
-        self.interrupted = False
+class _Watch(Tally):
+    interrupted = False
+    shortfall = ""
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" or not report.passed:
-            self.outcomes.add(report.outcome)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not (session.config.option.collectonly or session.config.getoption("setuponly", False)):
+            unfinished = self.unfinished(session)
+            ended_early = f"pytest ended before {counted(unfinished, 'test')}" if unfinished else ""
+            self.shortfall = ended_early or ("" if self.outcomes["passed"] else "no test passed")
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         """An error in collection comes here too, and must not end the other runs."""

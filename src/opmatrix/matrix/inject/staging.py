@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
 import importlib.util
 import os
 import py_compile
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -16,6 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from opmatrix.child import janitor
 from opmatrix.loader.catalog import PACKAGE
 from opmatrix.matrix.distributions import FakeDistribution, describe, distribution_names, normalised, top_level_names
 from opmatrix.matrix.inject.kernels import BUILTIN_MODULES
@@ -41,15 +40,9 @@ def stage(names: tuple[str, ...], empty_folders: tuple[str, ...] = ()) -> Path:
 
 @cache
 def _root() -> Path:
-    root, owner = Path(tempfile.mkdtemp(prefix="opmatrix-fakes-")), os.getpid()
-
-    @atexit.register
-    def remove() -> None:
-        # A fork inherits exit handlers, and must leave the folder to its parent.
-        if os.getpid() == owner:
-            shutil.rmtree(root, ignore_errors=True)
-
-    return root
+    root = tempfile.mkdtemp(prefix="opmatrix-fakes-")
+    janitor.watch(root)
+    return Path(root)
 
 
 @cache

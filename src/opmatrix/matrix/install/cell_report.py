@@ -14,12 +14,13 @@ import opmatrix
 from opmatrix.loader.catalog import OPERATORS
 from opmatrix.matrix.cells import DEFAULT_HOST
 from opmatrix.matrix.inject.injection import installed
+from opmatrix.matrix.tally import Tally
 
 
-class CellReport:
+class CellReport(Tally):
     def __init__(self, path: Path) -> None:
+        super().__init__()
         self._path = path
-        self._outcomes: Counter[str] = Counter()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -31,12 +32,9 @@ class CellReport:
             gc.freeze()
             gc.enable()
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" or not report.passed:
-            self._outcomes[report.outcome] += 1
-
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         with installed(DEFAULT_HOST):
             winners = {operator: opmatrix.resolve(operator).provider for operator in OPERATORS}
             version = opmatrix.flash_attention_version()
-        self._path.write_text(json.dumps({"tests": self._outcomes, "winners": winners, "attention_version": version}))
+        tests = self.outcomes + Counter(unfinished=self.unfinished(session))
+        self._path.write_text(json.dumps({"tests": tests, "winners": winners, "attention_version": version}))

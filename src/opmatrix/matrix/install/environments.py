@@ -6,9 +6,9 @@ import copy
 import fcntl
 import hashlib
 import importlib.metadata
+import math
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -20,6 +20,7 @@ from pathlib import Path
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 
+from opmatrix.child import process
 from opmatrix.errors import UsageError
 from opmatrix.matrix.cells import Cell
 from opmatrix.matrix.distributions import CHECKOUT, PACKAGE, describe, distribution_names, normalised
@@ -53,11 +54,17 @@ class Environment:
 
     def install(self, *arguments: str | Path) -> None:
         uv("pip", "install", "--python", self.python, *arguments)
+        # An editable install writes its path in UTF-8, and Python before 3.13 reads it in the locale's encoding.
+        for file in self.site_packages.glob("*.pth"):
+            if not (content := file.read_bytes()).isascii():
+                # A new file, since this one may be a link into uv's cache.
+                file.unlink()
+                file.write_bytes(b"\n".join(map(_ascii_entry, content.splitlines())) + b"\n")
 
     def share(self, other: Environment) -> None:
         """See all that `other` holds, behind this environment's own packages."""
         # addsitedir rather than a bare path, so that an editable install there is followed.
-        line = f"import site; site.addsitedir({str(other.site_packages)!r})\n"
+        line = f"import os, site; site.addsitedir(os.fsdecode({bytes(other.site_packages)!r}))\n"
         (self.site_packages / "opmatrix-shared.pth").write_text(line)
 
 
@@ -129,10 +136,11 @@ def make_cell(cell: Cell, folder: Path, base: Environment) -> Environment:
 
 def uv(*arguments: str | Path) -> str:
     command = [sys.executable, "-m", "uv", *map(str, arguments)]
-    finished = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if finished.returncode:
-        raise InstallFailed(f"uv {' '.join(command[3:])} failed:\n{finished.stderr.strip()}")
-    return finished.stdout
+    # uv reads paths as UTF-8, and asks Python for them. In another locale it would install into a garbled folder.
+    finished = process.start(command, timeout=math.inf, env={**os.environ, "LC_ALL": "C.UTF-8"}).wait()
+    if not finished.ok:
+        raise InstallFailed(f"uv {' '.join(command[3:])} failed:\n{finished.output.strip()}")
+    return finished.output
 
 
 def _own_requirements() -> Iterable[str]:
@@ -150,7 +158,13 @@ def _link_installed_opmatrix(base: Environment) -> None:
     links.mkdir()
     for source in (PACKAGE, *PACKAGE.parent.glob("opmatrix-*.dist-info")):
         (links / source.name).symlink_to(source)
-    (base.site_packages / "opmatrix-linked.pth").write_text(f"{links}\n")
+    (base.site_packages / "opmatrix-linked.pth").write_bytes(_ascii_entry(bytes(links)) + b"\n")
+
+
+def _ascii_entry(line: bytes) -> bytes:
+    """A line of a .pth file that means the same in every locale."""
+    is_path = line.startswith(b"/") and not line.isascii()
+    return f"import os, sys; sys.path.append(os.fsdecode({line!r}))".encode() if is_path else line
 
 
 def _text(path: Path) -> str | None:

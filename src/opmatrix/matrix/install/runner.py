@@ -16,6 +16,7 @@ from opmatrix.matrix.cells import CELLS, DEFAULT_HOST
 from opmatrix.matrix.install.environments import Environment, locked, make_cell
 from opmatrix.matrix.scenarios import Scenario
 from opmatrix.report.model import Record, Result
+from opmatrix.text import counted
 
 CELL_TIMEOUT = 900.0
 _REPORT = "report.json"
@@ -73,6 +74,8 @@ def _problem(cell: str, finished: process.Finished, reported: dict[str, Any] | N
         return "no test ran"
     if not finished.ok:
         return f"pytest {finished.ending}"
+    if tests.get("unfinished"):
+        return f"pytest ended before {counted(tests['unfinished'], 'test')}"
     for operator, provider in reported["winners"].items():
         if provider != (expected := Scenario(cell).expected(operator)):
             return f"{operator} should come from {expected or 'no provider'}"
