@@ -10,8 +10,6 @@ ONLY_EMPTY = """
 def fp8_gemm_nt(a, b, d, **options):
     if 0 not in a[0].shape:
         raise NotImplementedError
-    if d.size:
-        d.zero_()
 """
 
 
@@ -31,14 +29,14 @@ def check(tmp_path, monkeypatch):
 def test_empty_cases_alone_are_no_pass_and_meet_no_requirement(check):
     status, results = check("--impl", "kernel.py", "--device", "cpu", "--require", "deep_gemm")
     assert (status, results["deep_gemm"].status) == (1, "failed")
-    for name in ("no-rows", "no-k"):
-        assert results[name].status == "not run"
-        assert results[name].summary.startswith("only cases without elements ran")
+    assert results["no-rows"].status == "not run"
+    assert results["no-rows"].summary.startswith("only cases without elements ran")
 
 
 def test_beside_a_case_with_elements_they_count(check):
     status, results = check("--backend", "fake")
     assert (status, {each.status for each in results.values()}) == (0, {"passed"})
+    assert {name for name, each in results.items() if each.data.get("empty")} == {"no-rows", "no-k"}
 
 
 def test_traffic_is_empty_only_if_no_rank_has_a_token():
