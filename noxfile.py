@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.resolve()
 sys.path.insert(0, str(ROOT / "src"))
 
 import opmatrix.nox  # noqa: E402
+from opmatrix.child.endings import sigterm_as_ctrl_c  # noqa: E402
 from opmatrix.matrix.cells import CELLS  # noqa: E402
 from opmatrix.matrix.install.environments import Environment, shared_base, uv  # noqa: E402
 
@@ -36,6 +37,8 @@ COVERAGE_FOLDER = ROOT / "build" / "coverage"
 IN_A_CELL = ("-q", "--tb=short", "-p", "no:hypothesispytest")
 # Until nox ends.
 IN_USE = contextlib.ExitStack()
+# nox ends what it has started after Ctrl-C, but CI cancels a job with SIGTERM.
+IN_USE.enter_context(sigterm_as_ctrl_c())
 # Without bytecode, every import of Paddle takes four times as long.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
