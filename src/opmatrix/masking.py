@@ -39,10 +39,15 @@ _given: set[tuple[str, str]] = set()
 def redact(text: str, secrets: list[str] | None = None) -> str:
     """Call this before cutting a text short: half a URL no longer looks like one."""
     # First, since a rule that masks the start of a secret would keep the rest from being known.
-    for secret in _secrets(frozenset((*os.environ.items(), *_given))) if secrets is None else secrets:
+    for secret in known_secrets() if secrets is None else secrets:
         text = text.replace(secret, MASK)
     text = _BARE_USER_INFO.sub(MASK, _USER_INFO.sub(MASK, text))
     return _without_labelled_values(_QUERY_OR_BEARER.sub(rf"\1\2{MASK}", text))
+
+
+def known_secrets() -> list[str]:
+    """Reading the environment costs more than masking a line, so a caller with many texts asks once."""
+    return _secrets(frozenset((*os.environ.items(), *_given)))
 
 
 def assignment(name: str, value: str) -> str:

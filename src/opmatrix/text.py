@@ -19,9 +19,9 @@ _WORKFLOW_COMMAND = re.compile(r"^[^\S\n]*::|##(?=\w{0,20}\[)", re.MULTILINE)
 _MASKED_BEYOND = 20_000
 
 
-def plain(text: object, limit: int = DETAIL_LIMIT) -> str:
+def plain(text: object, limit: int = DETAIL_LIMIT, secrets: list[str] | None = None) -> str:
     """`text` with its credentials masked, and then as `inert` gives it."""
-    masked, unseen = _masked(text, limit)
+    masked, unseen = _masked(text, limit, secrets)
     return inert(masked, limit, unseen)
 
 
@@ -31,10 +31,10 @@ def one_line(text: object, limit: int = LINE_LIMIT) -> str:
     return inert(" ".join(masked.split()), limit, unseen)
 
 
-def _masked(text: object, limit: int) -> tuple[str, int]:
+def _masked(text: object, limit: int, secrets: list[str] | None = None) -> tuple[str, int]:
     whole, reach = str(text), limit + _MASKED_BEYOND
     unseen = max(0, len(whole) - 2 * reach)
-    return redact(whole[:reach] + whole[reach + unseen :]), unseen
+    return redact(whole[:reach] + whole[reach + unseen :], secrets), unseen
 
 
 def inert(text: object, limit: int = DETAIL_LIMIT, unseen: int = 0) -> str:

@@ -6,34 +6,34 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from opmatrix.masking import MASK as MASK
+from opmatrix.masking import known_secrets
 from opmatrix.masking import redact as redact
 from opmatrix.report.model import Record, Result
-from opmatrix.text import DETAIL_LIMIT, plain
+from opmatrix.text import plain
 
 Value = TypeVar("Value")
-
-
-def safe(text: str, limit: int = DETAIL_LIMIT, secrets: list[str] | None = None) -> str:
-    """`plain`, under its name in 0.1.0."""
-    return plain(redact(text, secrets) if secrets else text, limit)
+# Its name in 0.1.0.
+safe = plain
 
 
 def redact_record(record: Record) -> Record:
-    return Record(record.command, list(map(redact_result, record.results)), _plain_values(record.context))
+    return Record(
+        record.command, list(map(redact_result, record.results)), _plain_values(record.context, known_secrets())
+    )
 
 
 def redact_result(result: Result) -> Result:
     """Names and statuses stay: programs match on them, and a weak password may be any word."""
     fields: dict[str, Any] = {"summary": result.summary, "detail": result.detail, "data": result.data}
-    return replace(result, **_plain_values(fields))
+    return replace(result, **_plain_values(fields, known_secrets()))
 
 
-def _plain_values(value: Value) -> Value:
+def _plain_values(value: Value, secrets: list[str]) -> Value:
     copy: Any = value
     if isinstance(value, str):
-        copy = plain(value)
+        copy = plain(value, secrets=secrets)
     elif isinstance(value, dict):
-        copy = {key: _plain_values(item) for key, item in value.items()}
+        copy = {key: _plain_values(item, secrets) for key, item in value.items()}
     elif isinstance(value, list | tuple):
-        copy = [_plain_values(item) for item in value]
+        copy = [_plain_values(item, secrets) for item in value]
     return copy  # type: ignore[no-any-return]
