@@ -221,3 +221,15 @@ def test_a_suite_that_ends_before_its_last_test_does_not_pass(pytester):
     result = pytester.runpytest("--opmatrix-cell=new")
     assert result.ret == 1
     result.stdout.fnmatch_lines(["*pytest ended before 2 tests", "FAILED: new-sm100*"])
+
+
+def test_a_suite_that_ends_its_process_does_not_pass_although_a_fork_may(pytester):
+    pytester.makepyfile("""
+        import os
+        def test_a_fork():
+            assert os.waitpid(os.fork() or os._exit(0), 0)[1] == 0
+        def test_b(): os._exit(0)
+    """)
+    result = pytester.runpytest_subprocess("-x", "--opmatrix-cell=new", "--opmatrix-cell=old")
+    assert result.ret == 1
+    result.stderr.fnmatch_lines(["*is no pass: os._exit ended pytest*"])

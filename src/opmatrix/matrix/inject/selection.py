@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -132,7 +132,8 @@ def _run(scenario: Scenario, arguments: list[str]) -> int:
     # In the environment, so that xdist's workers learn it too.
     os.environ[SUITE_VARIABLE] = " ".join(filter(None, (scenario.cell, scenario.host, scenario.fault)))
     try:
-        status = int(pytest.main(arguments, [watch := _Watch()]))
+        with _no_silent_exit(scenario):
+            status = int(pytest.main(arguments, [watch := _Watch()]))
     finally:
         del os.environ[SUITE_VARIABLE]
     if watch.interrupted:
@@ -141,6 +142,26 @@ def _run(scenario: Scenario, arguments: list[str]) -> int:
         print(f"opmatrix: {scenario.id} is no pass: {watch.shortfall}")
         return pytest.ExitCode.TESTS_FAILED if watch.outcomes["passed"] else pytest.ExitCode.NO_TESTS_COLLECTED
     return status
+
+
+@contextmanager
+def _no_silent_exit(scenario: Scenario) -> Iterator[None]:
+    """Suites call os._exit(0) to skip a slow shutdown. Here it would also skip the other scenarios and the verdict."""
+    # A copy, since pytest captures the output.
+    real_exit, pid, terminal = os._exit, os.getpid(), os.dup(2)
+
+    def fail(status: int) -> None:
+        if os.getpid() != pid:
+            real_exit(status)
+        line = f"\nopmatrix: {scenario.id} is no pass: os._exit ended pytest before its verdict. Remove that call.\n"
+        try:
+            os.write(terminal, line.encode())
+        finally:
+            real_exit(status or pytest.ExitCode.TESTS_FAILED)
+
+    with pytest.MonkeyPatch.context() as patch, os.fdopen(terminal, "wb"):
+        patch.setattr(os, "_exit", fail)
+        yield
 
 
 class _Watch(Tally):
