@@ -37,9 +37,9 @@ class Loader:
         self._may_guess = may_guess
 
     def spec(self, name: str) -> ModuleSpec:
-        spec = ModuleSpec(name, self, origin=f"<stub>/{name}/__init__.py", is_package=True)  # type: ignore[arg-type]
-        # Code reads __file__, and takes a package without one for a leftover folder.
-        spec.has_location = True
+        spec = ModuleSpec(name, self, origin=f"<stub>/{name}/__init__.py")  # type: ignore[arg-type]
+        # Code reads __file__ and __path__[0], and takes a package without a file for a leftover folder.
+        spec.has_location, spec.submodule_search_locations = True, [f"<stub>/{name}"]
         return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:

@@ -130,3 +130,11 @@ def test_a_named_stub_replaces_an_imported_module_for_the_cell_only():
     assert not is_fake(yaml.loader)
     with pytest.raises(UsageError, match="belongs to the cell"):
         inject("new", stub="paddlefleet.ops")
+
+
+@pytest.mark.parametrize("options", [{"stub": "absent_tool"}, {"infer_stubs": True}])
+def test_a_stand_in_has_a_folder_as_every_package_does(project, options):
+    project({"uses.py": "import absent_tool.parts\ncompiler = absent_tool.__path__[0] + '/__init__.py'"})
+    with inject("new", **options):
+        uses = importlib.import_module("uses")
+        assert uses.compiler == uses.absent_tool.__file__
