@@ -142,7 +142,8 @@ class Judge:
         where, cause = outcome.began_at or outcome.defined_at, outcome.root_cause if outcome.cause else None
         gives_up = f"On {host.name}, where {operator} works, the target gives up with {outcome.raised}"
         if outcome.gave_up and outcome.by_accident and not scenario.departure.paddle_lacks:
-            yield finding_at("escaped", where, gives_up, "Repair this line: no provider has failed.", operator, cause)
+            fix = f"Repair this line. The error does not come from {operator}."
+            yield finding_at("escaped", where, gives_up, fix, operator, cause)
         elif scenario.fault:
             return
         elif sibling := self._sibling_that_gets(scenario, operator):
