@@ -104,9 +104,7 @@ def test_a_child_that_never_reads_does_not_block_its_parent():
 def test_a_message_that_a_crash_cut_short_is_not_read():
     def work():
         yield "whole"
-        process.tell_parent("cut short")
-        descriptor = process._to_parent.descriptor
-        os.ftruncate(descriptor, os.fstat(descriptor).st_size - 1)
+        os.write(process._to_parent.descriptor, process._LENGTH.pack(10) + b"cut short")
         os._exit(3)
 
     finished = process.fork(work, timeout=60).wait()
