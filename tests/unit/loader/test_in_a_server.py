@@ -1,4 +1,4 @@
-"""Forks, import cycles and the exit. Each runs in an interpreter of its own, with events in place of sleeps."""
+"""Forks, import cycles and the exit. Each has a deadline, and events in place of sleeps."""
 
 import subprocess
 import sys
@@ -34,7 +34,9 @@ def site(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.chdir(tmp_path)
 
-    return write
+    yield write
+    for name in ("paddlefleet_ops", "steps", "hooks"):
+        sys.modules.pop(name, None)
 
 
 def in_a_fork(work):
@@ -51,6 +53,15 @@ def start(function, *arguments):
     thread = threading.Thread(target=function, args=arguments, daemon=True)
     thread.start()
     return thread
+
+
+def in_a_thread(work):
+    """Coverage is not measured in every fork."""
+    answers = []
+    with empty_cache():
+        start(lambda: answers.append(work())).join(20)
+    assert answers, "it failed, or is still waiting"
+    return answers[0]
 
 
 def test_a_cached_answer_does_not_wait_for_another_threads_import(site):
@@ -80,7 +91,7 @@ def test_a_fork_loads_the_provider_that_another_thread_was_importing(site):
     assert in_a_fork(work)
 
 
-def test_the_imports_of_a_thread_that_is_gone_are_forgotten(site, monkeypatch):
+def test_the_imports_of_a_thread_that_is_gone_are_forgotten(site):
     """As after a fork, but here, where coverage is measured."""
     site(SLOW)
     import steps
@@ -91,12 +102,16 @@ def test_the_imports_of_a_thread_that_is_gone_are_forgotten(site, monkeypatch):
         half = sys.modules["paddlefleet_ops"]
         turns._after_fork()
         forgotten = "paddlefleet_ops" not in sys.modules and not turns.is_importing(["paddlefleet_ops"])
-        monkeypatch.setitem(sys.modules, "paddlefleet_ops", half)
+        sys.modules["paddlefleet_ops"] = half
         steps.go_on.set()
         thread.join()
         turns._after_fork()
-    del sys.modules["steps"]
     assert forgotten
+
+
+def test_the_thread_that_forks_keeps_its_own_import(site):
+    site("from opmatrix.loader import turns\nturns._after_fork()\nis_kept = turns.is_importing([__name__])")
+    assert in_a_thread(lambda: opmatrix.load("ops", "new").is_kept)
 
 
 @pytest.mark.parametrize("waits_first", ["provider", "application"])
@@ -131,7 +146,7 @@ def test_an_import_cycle_between_threads_ends_as_it_does_with_plain_imports(site
         steps.provider.join()
         return hooks.found.provider, opmatrix.load("ops", "new").is_whole
 
-    assert in_a_fork(work) == ("new", True)
+    assert in_a_thread(work) == ("new", True)
 
 
 def test_an_answer_from_a_half_imported_provider_is_not_kept(site):
@@ -143,7 +158,7 @@ def test_an_answer_from_a_half_imported_provider_is_not_kept(site):
 
         return [found.attempts[0].status for found in (paddlefleet_ops.early, opmatrix.resolve("deep_ep", "new"))]
 
-    assert in_a_fork(work) == ["absent", "unsupported"]
+    assert in_a_thread(work) == ["absent", "unsupported"]
 
 
 def test_at_exit_cached_answers_work_and_others_do_not_wait_for_a_stopped_thread(site):
