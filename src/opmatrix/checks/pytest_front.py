@@ -23,6 +23,7 @@ from opmatrix.checks.suites import SUITES, select, suite_for
 from opmatrix.checks.target import Settings, Target
 from opmatrix.errors import UsageError, choose
 from opmatrix.loader.catalog import PROVIDERS
+from opmatrix.masking import known_secrets
 from opmatrix.matrix.cells import HOSTS
 from opmatrix.matrix.tally import Tally
 from opmatrix.report.files import is_stream, write_json
@@ -96,7 +97,8 @@ class GpuRun:
 
         def perform(job: Job) -> Result:
             known = len(self._driver.subjects)
-            result = redact_result(job.work if isinstance(job.work, Result) else self._driver.run(job.target, job.work))
+            raw = job.work if isinstance(job.work, Result) else self._driver.run(job.target, job.work)
+            result = redact_result(raw, known_secrets())
             request.node.user_properties.append(("opmatrix_result", json.dumps(vars(result))))
             if len(self._driver.subjects) > known:
                 request.node.user_properties.append(("opmatrix_subject", json.dumps(self._driver.subjects)))

@@ -11,7 +11,7 @@ from itertools import takewhile
 from opmatrix.child import stacks
 from opmatrix.child.process import Finished
 from opmatrix.errors import chain, members, rewords
-from opmatrix.report.redaction import redact, safe
+from opmatrix.masking import redact
 from opmatrix.text import one_line, plain
 
 _FRAMES_KEPT = 8
@@ -124,9 +124,9 @@ def _link(error: BaseException) -> Link:
     except Exception:
         message = "(the exception cannot be printed)"
     frames = [
-        safe(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line or ''}".rstrip(": "), 500)
+        plain(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line or ''}".rstrip(": "), 500)
         for frame in traceback.extract_tb(error.__traceback__)
         if not stacks.is_noise(frame.filename)
     ]
     module = str(error.name or "") if isinstance(error, ImportError) else ""
-    return Link(type(error).__name__, safe(message, _MESSAGE_LIMIT), module, frames[-_FRAMES_KEPT:])
+    return Link(type(error).__name__, plain(message, _MESSAGE_LIMIT), module, frames[-_FRAMES_KEPT:])

@@ -17,15 +17,15 @@ safe = plain
 
 
 def redact_record(record: Record) -> Record:
-    return Record(
-        record.command, list(map(redact_result, record.results)), _plain_values(record.context, known_secrets())
-    )
+    secrets = known_secrets()
+    results = [redact_result(result, secrets) for result in record.results]
+    return Record(record.command, results, _plain_values(record.context, secrets))
 
 
-def redact_result(result: Result) -> Result:
+def redact_result(result: Result, secrets: list[str]) -> Result:
     """Names and statuses stay: programs match on them, and a weak password may be any word."""
     fields: dict[str, Any] = {"summary": result.summary, "detail": result.detail, "data": result.data}
-    return replace(result, **_plain_values(fields, known_secrets()))
+    return replace(result, **_plain_values(fields, secrets))
 
 
 def _plain_values(value: Value, secrets: list[str]) -> Value:
