@@ -90,7 +90,7 @@ def consumers(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def rehearse(session: nox.Session) -> None:
-    """`pytest -m gpu` on fakes, and the gpu session on fake wheels. Only the first, with its options: -- --case ID"""
+    """A dry run of `pytest -m gpu` and of the gpu session, on fakes. Only the first, with options: -- --case ID"""
     measure_coverage(session)
     for host in ("sm90", "sm100") if session.posargs else ():
         run(session, "pytest", "-n", "auto", "-m", "gpu", "tests/gpu", f"--rehearse={host}", *session.posargs)
@@ -100,7 +100,7 @@ def rehearse(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def mutants(session: nox.Session) -> None:
-    """Every planted bug is caught, and correct kernels raise no alarm."""
+    """Every mutant is caught, and correct kernels raise no alarm."""
     run(session, "pytest", "tests/mutants", *session.posargs)
 
 
@@ -116,13 +116,13 @@ def torch(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def package(session: nox.Session) -> None:
-    """As a user meets it: installed from a wheel, and by the manual's own commands."""
+    """Test an install from a wheel, and run the manual's examples."""
     run(session, "pytest", *(session.posargs or ["tests/package"]))
 
 
 @nox.session(default=False, allow_parallel=False)
 def coverage(session: nox.Session) -> None:
-    """Combine what was measured; hold the lines changed since the last release to 80%. Or since: -- REVISION"""
+    """Combine what was measured; require 80% of the lines changed since the last release. Or since: -- REVISION"""
     session.env["COVERAGE_FILE"] = str(COVERAGE_FOLDER / ".coverage")
     # Lists the files that nothing imported, which diff-cover would otherwise pass over.
     run(session, "coverage", "run", "--source=src,fakes", os.devnull)
@@ -164,7 +164,7 @@ def gpu(session: nox.Session) -> None:
 
 @nox.session(default=False, venv_backend="uv", allow_parallel=False)
 def bench(session: nox.Session) -> None:
-    """Each speed target beside its baseline. Some rows only: -- probe inject"""
+    """Measure each speed target against its baseline. Some rows only: -- probe inject"""
     session.install("--exact", "--editable", ".[cpu,nox]")
     install_consumers(session)
     session.run("python", "-m", "benchmarks", *session.posargs)

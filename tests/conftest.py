@@ -55,7 +55,7 @@ def pytest_addoption(parser):
     option("--case", action="append", default=[], metavar="ID", help="only this check, group or glob")
     option("--first", type=int, metavar="N", help="only the first N checks of each operator")
     option("--check-profile", choices=["quick", "full"], default="quick", help="full adds production shapes")
-    option("--check-seed", type=int, default=0, metavar="N", help="decides all data and cases (default: 0)")
+    option("--check-seed", type=int, default=0, metavar="N", help="the seed for all data and cases (default: 0)")
     option("--check-benchmark", action="store_true", help="time each kernel's call too, for `opmatrix compare`")
     option("--check-timeout", type=float, default=900.0, metavar="S", help="deadline for each case (default: 900)")
 

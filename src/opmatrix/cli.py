@@ -13,12 +13,12 @@ from opmatrix.commands.running import run_command
 from opmatrix.errors import choose
 
 COMMANDS = {
-    "cells": "list the cells, releases, hosts and faults",
-    "probe": "run your loader in every cell, on a CPU, and report its bugs",
+    "cells": "list the simulated installs (cells), releases, GPUs (hosts) and faults",
+    "probe": "run your import code on fakes of every install and GPU, and report its bugs",
     "scan": "read your source, and say which releases have each operator name that it uses",
-    "vendor": "write the loader alone into your project",
+    "vendor": "copy opmatrix's loader into your project, with no dependencies",
     "check": "check that the operators compute the right numbers",
-    "calibrate": "hold the bounds and the hardware model against a GPU, with only PyTorch",
+    "calibrate": "test the error bounds and the tensor-core model on a GPU, with only PyTorch",
     "doctor": "show what is installed on this host, and why an operator does not load",
     "coverage": "show which legal calls a run of the checks tried, and which it did not",
     "compare": "show what changed between two records",
@@ -26,7 +26,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 all well; 1 a failure, a finding, or nothing ran; 2 a wrong call."""
+    """Exit status: 0 all well; 1 a failure, a finding, or nothing ran; 2 a usage error."""
     return run_command("opmatrix", lambda: _run(list(sys.argv[1:] if argv is None else argv)))
 
 

@@ -1,4 +1,4 @@
-"""Takes credentials out of text, so that a report can be pasted into a public issue. docs/records.md has the limits."""
+"""Takes credentials out of text, so that a report can be pasted into a public issue. See docs/reference/records.md."""
 
 from __future__ import annotations
 

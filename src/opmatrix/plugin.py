@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         ("cell", 'run the whole suite, marked or not, in this cell or in "all"'),
         ("host", "run the whole suite on this simulated host; default: sm100"),
         ("fault", 'run the whole suite with this fault, or with "none"'),
-        ("supports", "keep to this release; default: supports in [tool.opmatrix], or all"),
+        ("supports", "test only this release; default: supports in [tool.opmatrix], or all"),
     ):
         option(f"--opmatrix-{name}", action="append", default=[], metavar=name.upper(), help=f"{purpose} (repeatable)")
     option("--opmatrix-cell-report", type=Path, metavar="FILE", help="where an installed cell reports to the matrix")

@@ -42,7 +42,7 @@ class Bug:
 
 @contextlib.contextmanager
 def planted(operator: str, bug: Bug) -> Iterator[Subject]:
-    """The operator's fake with the change in it. Also good for an honest variant, such as another tile size."""
+    """The operator's fake with the change in it. Also good for a correct variant, such as another tile size."""
     target = Target(operator, "fake", bug.provider, host=bug.host)
     with _edited(bug) if bug.file else contextlib.nullcontext(), open_subject(target) as subject:
         yield replace(subject, value=bug.wrap(subject.value)) if bug.wrap else subject

@@ -39,5 +39,18 @@ def copy_checkout():
 
 
 @pytest.fixture(scope="session")
+def commit(run):
+    """Make a folder a git repository with one commit."""
+
+    def commit(folder):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+        for words in (["init", "--initial-branch=main"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
+            run("git", *words, cwd=folder)
+        return folder
+
+    return commit
+
+
+@pytest.fixture(scope="session")
 def nox(run):
     return lambda *words, **options: run(sys.executable, "-m", "nox", "--script-mode", "none", *words, **options)

@@ -42,12 +42,9 @@ def wheel(source):
 
 
 @pytest.mark.parametrize("kind", ["sdist", "git"])
-def test_an_sdist_and_a_git_url_install_the_files_of_the_wheel(kind, source, wheel, tmp_path, run):
+def test_an_sdist_and_a_git_url_install_the_files_of_the_wheel(kind, source, wheel, tmp_path, commit):
     if kind == "git":
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-        for words in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
-            run("git", *words, cwd=source)
-        address = f"git+{source.as_uri()}"
+        address = f"git+{commit(source).as_uri()}"
     else:
         environments.uv("build", "--sdist", "--out-dir", tmp_path / "dist", source)
         address = next((tmp_path / "dist").glob("opmatrix-*")).as_uri()

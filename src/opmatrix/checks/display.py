@@ -14,7 +14,7 @@ from opmatrix.report.model import Record, Result, tally
 from opmatrix.report.terminal import result_line
 from opmatrix.text import counted, one_line, percent
 
-EXPECTED = "Expected failures, from known upstream defects (--strict makes them fatal)"
+EXPECTED = "Expected failures, from known upstream defects (with --strict they fail the run)"
 _MOST_NAMES = 4
 _MOST_EXPLAINED = 5
 

@@ -19,7 +19,7 @@ from opmatrix.text import one_line
 # Each crash or hang costs a fresh start, and a few say as much as a hundred.
 MOST_CRASHES = 3
 _PLURALS = {"crash": "crashes", "hang": "hangs"}
-_ONLY_EMPTY = "only cases without elements ran, and a kernel that does nothing passes those"
+_ONLY_EMPTY = "only empty cases ran, and even a kernel that does nothing passes those"
 
 
 @dataclass(frozen=True)

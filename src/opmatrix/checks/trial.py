@@ -173,7 +173,7 @@ class Trial:
         Call the subject directly in the block, not through `call`.
         """
         if self.subject.backend == "impl":
-            raise NotRun("how an implementation refuses bad arguments is not judged")
+            raise NotRun("invalid arguments are not tested on your own implementation")
         wanted = " or ".join(error.__name__ for error in errors) + (f" about {match!r}" if match else "")
         try:
             yield

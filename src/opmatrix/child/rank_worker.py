@@ -78,7 +78,9 @@ def reference_to(function: Callable[..., object]) -> list[str]:
     name = getattr(function, "__qualname__", "<unnamed>")
     file = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
     if "<" in name or file is None:
-        raise UsageError(f"GPU ranks are fresh interpreters: define {function!r} at the top level of a module.")
+        raise UsageError(
+            f"Each GPU rank starts a new Python process: define {function!r} at the top level of a module."
+        )
     return [function.__module__, file, name]
 
 

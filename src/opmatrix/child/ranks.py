@@ -142,7 +142,7 @@ class JoinedRanks(Generic[Value]):
         import paddle.distributed
 
         if _failures:
-            raise RankError(self.rank, f"the launched ranks are out of step since {_failures[0].summary}", "")
+            raise RankError(self.rank, f"the launched ranks are out of sync since {_failures[0].summary}", "")
         results: list[Value] = []
         try:
             with _exit_after(timeout or self._timeout):

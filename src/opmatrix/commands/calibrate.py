@@ -35,10 +35,10 @@ _NAME_WIDTH = 56
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, jobs = parser.add_argument, min(_MOST_JOBS, usable_cores())
     add("--case", action="append", default=[], metavar="ID", help="only this check, group or glob; may be repeated")
-    add("--seed", type=count, default=0, metavar="N", help="decides all data and cases (default: 0)")
-    add("--jobs", type=count, default=0, metavar="N", help=f"processes side by side (default: {jobs})")
+    add("--seed", type=count, default=0, metavar="N", help="the seed for all data and cases (default: 0)")
+    add("--jobs", type=count, default=0, metavar="N", help=f"the number of parallel processes (default: {jobs})")
     add("--timeout", type=seconds, default=540.0, metavar="S", help="deadline for the whole run (default: 540)")
-    add("--device", choices=["gpu", "cpu"], default="gpu", help="cpu only tries the command (default: gpu)")
+    add("--device", choices=["gpu", "cpu"], default="gpu", help="cpu is a dry run without a GPU (default: gpu)")
     parser.set_defaults(json="calibration.json")
 
 

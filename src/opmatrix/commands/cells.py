@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> Record:
     out = console()
     out.print(f"Cells, and the provider that should win on {DEFAULT_HOST}\n")
     print_table(("cell", *OPERATORS, "installed fakes"), map(_cell_row, results), out)
-    out.print("\nReleases. The cells hold old and new, and a fault installs each of the others.\n")
+    out.print("\nReleases. The cells contain old and new. Each other release is installed by a fault.\n")
     releases = {name: _release(release) for name, release in RELEASES.items()}
     headings = ("release", "distribution", "root", "libraries", "follows")
     print_table(headings, ([name, *(str(facts[key]) for key in headings[1:])] for name, facts in releases.items()), out)

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how.add_argument(
         "--case", action="append", default=[], metavar="ID", help="only this check, group or glob; may be repeated"
     )
-    how.add_argument("--seed", type=count, default=0, metavar="N", help="decides all data and cases (default: 0)")
+    how.add_argument("--seed", type=count, default=0, metavar="N", help="the seed for all data and cases (default: 0)")
     how.add_argument(
         "--require", action="append", default=[], metavar="OPERATOR", help="fail if none of its checks can run"
     )
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> Record:
         raise SystemExit(0)
     if target.impl and len(chosen) > 1:
         raise UsageError(
-            f"--impl stands for one operator. Name it, as in: opmatrix check {next(iter(chosen))} --impl ..."
+            f"--impl replaces one operator. Name it, as in: opmatrix check {next(iter(chosen))} --impl ..."
         )
     for operator in chosen:
         if target.framework not in suites[operator].frameworks:

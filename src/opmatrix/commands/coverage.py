@@ -25,7 +25,7 @@ _LINE_LIMIT = 4000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("record", type=Path, metavar="RECORD.json", help=f"of a run of the checks. {_HOW}")
+    parser.add_argument("record", type=Path, metavar="RECORD.json", help=f"the record of a run of the checks. {_HOW}")
 
 
 def run(arguments: argparse.Namespace) -> Record:
@@ -72,8 +72,8 @@ def _lines(result: Result) -> Iterator[str]:
         "Left out of cases that ran": [
             f"{part}: {why}" for part, why in result.data.get("not_run", {}).items() if part != "some pairs"
         ],
-        "Legal, but outside these classes": [f"{what}: {why}" for what, why in coverage["outside"].items()],
-        "Not legal, so not counted": coverage["rules"],
+        "Legal calls that no class covers": [f"{what}: {why}" for what, why in coverage["outside"].items()],
+        "Illegal pairs, which are not counted": coverage["rules"],
     }
     for title, items in sections.items():
         if items:

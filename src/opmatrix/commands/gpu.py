@@ -32,7 +32,11 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--cell", action="append", default=[], help=f"only this cell, which must then run: {', '.join(REAL_CELLS)}")
     add("--dry-run", action="store_true", help="print the install commands, and do nothing")
-    add("--rehearse", metavar="HOST", help="run the whole session on fake wheels, on a simulated HOST such as sm100")
+    add(
+        "--rehearse",
+        metavar="HOST",
+        help="dry run: the whole session on fake wheels, on a simulated HOST such as sm100",
+    )
     add("--folder", type=Path, metavar="DIR", help="where the environments go (default: .nox/gpu-cells)")
     add_record_options(parser)
 
@@ -41,14 +45,22 @@ def parser() -> argparse.ArgumentParser:
     add("--nightly", action="store_true", help="Paddle's nightly index, and pre-releases")
     add("--cuda", type=_release, metavar="X.Y", help="choose Paddle's index for this CUDA version")
     add("--pin", action="append", default=[], metavar="PART=VERSION", help="PART: paddle, old, fleet, ops, flash_mask")
-    add("--wheel", action="extend", nargs="+", default=[], type=Path, metavar="FILE", help="in place of the index's")
+    add(
+        "--wheel",
+        action="extend",
+        nargs="+",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="a local wheel to install in place of the one from the index",
+    )
 
     add = parser.add_argument_group("what runs in each cell").add_argument
     add("--profile", choices=["quick", "full"], default="quick", help="full adds production shapes")
-    add("--seed", type=count, default=0, metavar="N", help="decides the checks' data (default: 0)")
+    add("--seed", type=count, default=0, metavar="N", help="the seed for the checks' data (default: 0)")
     add("--workers", type=count, default=0, metavar="N", help="pytest-xdist workers, spread over the GPUs")
     add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="S", help="for an import (default: %(default).0f)")
-    purpose = "fail if none of its checks ran, or none in a cell that should serve it (repeatable)"
+    purpose = "fail if no check of this operator ran, or none in a cell that should have it (repeatable)"
     add("--require", action="append", default=[], metavar="OPERATOR", help=purpose)
     add("--strict", action="store_true", help="fail on a known upstream defect too")
     add("--benchmark", action="store_true", help="time each kernel's call too, for `opmatrix compare`")
@@ -67,7 +79,7 @@ def _release(text: str) -> Release:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 all well; 1 a failure, or nothing ran; 2 a wrong call."""
+    """Exit status: 0 all well; 1 a failure, or nothing ran; 2 a usage error."""
     if "NOX_CURRENT_SESSION" in os.environ:
         # nox passes no signal on, and the checks would keep the GPUs.
         end_with_parent(signal.SIGTERM)

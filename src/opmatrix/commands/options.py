@@ -45,7 +45,9 @@ def add_project_options(parser: argparse.ArgumentParser) -> None:
     """For the commands that judge a project's code."""
     purpose = f"a release that the code must work with (repeatable): {', '.join(RELEASES)}; default: all"
     parser.add_argument("--supports", action="append", default=[], metavar="RELEASE", help=purpose)
-    parser.add_argument("--baseline", type=Path, metavar="RECORD", help="fail only on findings that this record lacks")
+    parser.add_argument(
+        "--baseline", type=Path, metavar="RECORD", help="fail only on findings that are not in this record"
+    )
 
 
 def baseline_path(arguments: argparse.Namespace) -> Path | None:

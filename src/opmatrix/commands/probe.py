@@ -26,27 +26,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TARGET",
         help="a FOLDER (. or with a slash), or MODULE_OR_FILE[:CALLABLE]; default: those in pyproject.toml",
     )
-    parser.add_argument("--operator", metavar="NAME", help="the operator to judge; default: those that it loads")
+    parser.add_argument("--operator", metavar="NAME", help="the operator to test; default: those that the target loads")
     for flag, metavar, purpose in (
         ("--cell", "C", "only this cell; `opmatrix cells` lists them"),
         ("--host", "H", "only this host"),
-        ("--fault", "F", 'only this fault; "none" is the healthy cells'),
-        ("--env", "NAME=VALUE", "set a variable for the target"),
-        ("--stub", "MODULE", "stand in for an unrelated module and its submodules"),
-        ("--skip-init", "PACKAGE", "keep a package's path without running its __init__"),
+        ("--fault", "F", 'only this fault; "none" means no fault'),
+        ("--env", "NAME=VALUE", "set an environment variable for the target"),
+        ("--stub", "MODULE", "replace an unrelated module and its submodules with a stub"),
+        ("--skip-init", "PACKAGE", "import from this package without running its __init__"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{purpose} (repeatable)")
     parser.add_argument(
         "--infer-stubs",
         action=argparse.BooleanOptionalAction,
-        help="stand in for each missing module that would stop an import; default: in a folder",
+        help="stub each missing module that would stop an import; default: only for a folder",
     )
     add_project_options(parser)
     parser.add_argument("--strict", action="store_true", default=None, help="fail on warnings too")
     # Before --strict, this was short for --stub.
     parser.add_argument("--st", dest="stub", action="append", help=argparse.SUPPRESS)
-    parser.add_argument("--all", action="store_true", default=None, help="every fault in every cell on every host")
-    parser.add_argument("--timeout", type=seconds, metavar="S", help=f"for each scenario; default {DEFAULT_TIMEOUT:g}")
+    parser.add_argument("--all", action="store_true", default=None, help="run every fault in every cell on every host")
+    parser.add_argument(
+        "--timeout",
+        type=seconds,
+        metavar="S",
+        help=f"the deadline for each scenario, in seconds; default {DEFAULT_TIMEOUT:g}",
+    )
 
 
 def run(arguments: argparse.Namespace) -> Record:

@@ -16,7 +16,7 @@ from opmatrix.text import plain
 
 
 def run_command(name: str, command: Callable[[], int]) -> int:
-    """Exit status 2 is for a wrong call and a full disk. After a signal it is the shell's usual number."""
+    """Exit status 2 is for a usage error and a full disk. After a signal it is the shell's usual number."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # An ASCII terminal must not turn a quoted message into a crash.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=Path,
         metavar="WHEEL_OR_FOLDER",
-        help="also ask this wheel or source tree, which is read and not installed (repeatable)",
+        help="also look for the names in this wheel or source tree; nothing is installed (repeatable)",
     )
     add_project_options(parser)
 

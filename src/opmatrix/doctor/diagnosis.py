@@ -40,7 +40,7 @@ def hang(failure: Failure, situation: Situation, operator: str) -> Diagnosis | N
     return Diagnosis(
         "hang",
         "The import did not finish in time. The stack below shows where it was.",
-        "If it was at work (a first import compiles, and a network disk is slow), raise --timeout. "
+        "If it was busy (a first import compiles, and a network disk is slow), raise --timeout. "
         "If it was waiting, look for a stale lock file in that package's build cache.",
     )
 

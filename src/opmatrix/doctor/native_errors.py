@@ -129,7 +129,7 @@ def unsupported_gpu(failure: Failure, situation: Situation, operator: str) -> Di
     if capability and capability[0] >= least:
         step = f"Rebuild it for this GPU, with {dotted(capability)} in its list of architectures."
     else:
-        step = f"Use a GPU with compute capability {least}.0 or more, or go without this library."
+        step = f"Use a GPU with compute capability {least}.0 or more, or do not use this library."
     return Diagnosis("unsupported-gpu", meaning, step)
 
 

@@ -57,16 +57,18 @@ def wrong_layout(failure: Failure, situation: Situation, operator: str) -> Diagn
     missing, roots = _missing_member(failure) or missing_module(failure), situation.layout.roots
     if renamed := _renamed_library(missing, situation):
         meaning = f"The code asks for {missing}, and the installed release has it as {renamed}."
-        return Diagnosis("wrong-layout", meaning, f"Import {renamed}, or use opmatrix.load(), which serves both names.")
+        return Diagnosis(
+            "wrong-layout", meaning, f"Import {renamed}, or use opmatrix.load(), which works with both names."
+        )
     asked = next((each.provider for each in RELEASES.values() if missing in (each.root, each.package)), None)
     if asked is None:
         return None
     if not roots:
         if asked == "new":
             return ops_not_installed(situation)
-        step = f"{situation.install_operators()}, and load with opmatrix.load(), which serves both layouts."
+        step = f"{situation.install_operators()}, and load with opmatrix.load(), which works with both layouts."
         return Diagnosis("ops-not-installed", f"The code asks for {missing}, and neither API is installed.", step)
-    step = 'Load with opmatrix.load("deep_ep") and the like, which serves both layouts'
+    step = 'Load with opmatrix.load("deep_ep") and the like, which works with both layouts'
     return Diagnosis(
         "wrong-layout",
         f"The code asks for {missing} (the {asked} API), and what is installed is the {situation.layout}.",
@@ -91,7 +93,7 @@ def torch_proxy(failure: Failure, situation: Situation, operator: str) -> Diagno
         return situation.needs("paddlepaddle-gpu>=3.3", "dependency-too-old", meaning)
     # paddle.compat answers None for a name that it lacks, so the error may be "'NoneType' object is not callable".
     if root.type in ("AttributeError", "TypeError") and _OLD_PROXY_CALL.search(call):
-        meaning = "This Paddle has dropped paddle.compat.enable_torch_proxy, which older PaddleFleet calls."
+        meaning = "This Paddle has removed paddle.compat.enable_torch_proxy, which older PaddleFleet calls."
         older = situation.needs("paddlepaddle-gpu==3.3.*", "dependency-too-new", meaning)
         if older.unsure or NEWEST.distribution in situation.packages:
             return older
@@ -99,7 +101,7 @@ def torch_proxy(failure: Failure, situation: Situation, operator: str) -> Diagno
     if missing_module(failure) == "torch":
         return Diagnosis(
             "torch-proxy",
-            f"torch is not installed, and Paddle's torch proxy ({failure.proxy}) did not serve this import.",
+            f"torch is not installed, and Paddle's torch proxy ({failure.proxy}) did not apply to this import.",
             "With Paddle, load through opmatrix.load(), or call paddle.enable_compat(scope={NAME}) first. "
             "Without it, install PyTorch.",
         )
@@ -107,7 +109,7 @@ def torch_proxy(failure: Failure, situation: Situation, operator: str) -> Diagno
     if in_transformers and failure.proxy != "off" and root.type in ("NameError", "AttributeError", "ValueError"):
         return Diagnosis(
             "torch-proxy",
-            f"Paddle's torch proxy was {failure.proxy}, and transformers has probably taken it for PyTorch.",
+            f"Paddle's torch proxy was {failure.proxy}, and transformers has probably mistaken it for PyTorch.",
             "Import transformers before PaddleFleet or anything else that turns the proxy on.",
         )
     return None
@@ -175,7 +177,7 @@ def version_refused(failure: Failure, situation: Situation, operator: str) -> Di
             ]
             if each and all(diagnosis.unsure for diagnosis in each):
                 return each[0]
-        return Diagnosis("dependency-version", meaning, "Install a version that meets the demand quoted in the cause.")
+        return Diagnosis("dependency-version", meaning, "Install a version that meets the requirement in the cause.")
     if failure.root.type == "TypeError" and "unexpected keyword argument" in failure.root.message:
         return Diagnosis(
             "dependency-version",

@@ -64,7 +64,7 @@ class Situation:
             return Diagnosis(kind, meaning, self.install(requirement))
         return Diagnosis(
             kind,
-            f"{meaning} Yet {present} is installed, which should do, so the doctor does not know the cause.",
+            f"{meaning} Yet {present} is installed, which should be enough, so the doctor does not know the cause.",
             f"Look for another copy of {present.name} that is imported in its place, and read the frames below.",
             unsure=True,
         )

@@ -43,7 +43,9 @@ class Providers:
 
     def _fetch(self, name: str, provider: str) -> Any:
         if sys.is_finalizing():
-            raise ImportError(f"Python is shutting down, and can import no more. Load {name} before the exit.")
+            raise ImportError(
+                f"Python is shutting down, and cannot import any more modules. Load {name} before the exit."
+            )
         if provider == "standalone":
             return _from_standalone(OPERATORS[name])
         if provider == "paddle":

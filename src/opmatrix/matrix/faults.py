@@ -105,7 +105,7 @@ FAULTS = {
     for fault in (
         Fault(
             "no-nvcc",
-            "No CUDA toolkit: either API raises FileNotFoundError.",
+            "There is no CUDA toolkit. Both APIs raise FileNotFoundError.",
             (*_EACH_API, "old@sm90"),
             trouble={"nvcc": _raises(FileNotFoundError, "nvcc was not found on PATH. Install the CUDA toolkit.")},
         ),
@@ -117,7 +117,7 @@ FAULTS = {
         ),
         Fault(
             "missing-library",
-            "deep_ep cannot find libnvshmem, and takes its whole API down.",
+            "deep_ep cannot find libnvshmem, so the whole API fails to import.",
             _EACH_API,
             trouble={
                 "deep_ep_cpp": _raises(
@@ -127,32 +127,32 @@ FAULTS = {
         ),
         Fault(
             "undefined-symbol",
-            "deep_gemm was built against another framework, and takes its whole API down.",
+            "deep_gemm was built against another framework, so the whole API fails to import.",
             _EACH_API,
             trouble={"deep_gemm_cpp": _UNDEFINED_SYMBOL},
         ),
         Fault(
             "stale-old-api",
-            "Only the old API has an undefined symbol; a new one beside it works.",
+            "The old API has an undefined symbol, but the new API works.",
             ("both+flash_mask@sm100",),
             trouble={f"{RELEASES['old'].root}.deep_gemm": _UNDEFINED_SYMBOL},
         ),
         Fault(
             "no-cutlass",
-            "cutlass is missing: is_flash_mask_available() stays True and the deep import fails.",
+            "cutlass is missing. is_flash_mask_available() is True, but importing the kernel fails.",
             _EACH_API,
             trouble={"cutlass": _raises(ModuleNotFoundError, "No module named 'cutlass'", name="cutlass")},
         ),
         Fault(
             "cutlass-too-new",
-            "cutlass has dropped a name: the flag stays True and the deep import fails.",
+            "cutlass has removed a name. is_flash_mask_available() is True, but the import fails.",
             _EACH_API,
             trouble={"cutlass": _raises(ImportError, "cannot import name 'ThrMma' from 'cutlass.cute.core'")},
         ),
         *(_another_release(release) for release in RELEASES.values() if release.name != release.provider),
         Fault(
             "old-without-flash-mask",
-            "The old API has no usable flash_mask; a new one beside it has.",
+            "The old API has no usable flash_mask, but the new API has one.",
             ("both+flash_mask@sm100",),
             reinstall=_without_attention_in_the_old,
         ),
@@ -170,7 +170,7 @@ FAULTS = {
         ),
         Fault(
             "standalone-beside",
-            "Standalone deep_gemm, deep_ep and flash_mask lie beside the cell's packages.",
+            "Standalone deep_gemm, deep_ep and flash_mask are installed too.",
             (*_EACH_API, "old@sm80"),
             reinstall=lambda installed: tuple(dict.fromkeys((*installed, *_STANDALONE))),
         ),
@@ -194,13 +194,13 @@ FAULTS = {
         ),
         Fault(
             "no-builtin-deep-ep",
-            "Paddle has retired its built-in deep_ep.",
+            "Paddle has removed its built-in deep_ep.",
             ("new@sm100", "neither@sm100"),
             paddle_lacks=(BUILTIN_DEEP_EP,),
         ),
         Fault(
             "no-builtin-deep-gemm",
-            "Paddle has retired its built-in deep_gemm.",
+            "Paddle has removed its built-in deep_gemm.",
             ("new@sm100", "neither@sm100"),
             paddle_lacks=(BUILTIN_DEEP_GEMM,),
         ),
@@ -219,7 +219,7 @@ FAULTS = {
         ),
         Fault(
             "hang",
-            "The import waits for ever, as on a stale lock file.",
+            "The import waits forever, as on a stale lock file.",
             _EACH_API[1:],
             trouble=_in_every_provider(_hang),
             fatal=True,

@@ -131,7 +131,7 @@ def chosen_scenarios(
     scenarios = [replace(scenario, supports=supported(supports)) for scenario in dict.fromkeys(scenarios)]
     if scenarios and not any(scenario.is_supported for scenario in scenarios):
         raise UsageError(
-            f"Each chosen scenario holds a release outside supports ({', '.join(supports)}). "
+            f"Each chosen scenario has a release that is not in `supports` ({', '.join(supports)}). "
             f"Choose another cell or fault, or add --supports {scenarios[0].releases[0]}."
         )
     return [scenario for scenario in scenarios if scenario.is_supported]

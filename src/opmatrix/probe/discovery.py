@@ -122,7 +122,7 @@ class _Module:
     def targets(self) -> Iterator[Found]:
         at_import, anywhere = self.lines()
         if anywhere and self._file.name in _PROGRAMS:
-            yield Found(self._file, anywhere, trouble=("not-reached", "To import this file would start the program."))
+            yield Found(self._file, anywhere, trouble=("not-reached", "Importing this file would start the program."))
         elif anywhere:
             loaders = [name for name, node in self._functions.items() if self._is_loader(name, node)]
             # A helper is judged through its caller, which may well be the one with the fallback.

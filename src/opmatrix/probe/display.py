@@ -57,7 +57,7 @@ def grid(probed: Probed) -> Grid | None:
         places = "; ".join(_in_words(cells, on) for cells, on, _ in fold(row.scenario for row in alike_rows))
         legend.append(f"{places}: {cause}")
     about = " / ".join(probed.operators)
-    return Grid(f"Who serves {about}" if about else "What happens", ("cell", *hosts), tuple(table), tuple(legend))
+    return Grid(f"Provider of {about}" if about else "What happens", ("cell", *hosts), tuple(table), tuple(legend))
 
 
 def fold(scenarios: Iterable[Scenario]) -> list[tuple[str, str, str]]:
@@ -198,7 +198,7 @@ class Report:
         for entry in self._review.stale:
             yield f"The accept entry with {entry} no longer matches a finding. Remove it from pyproject.toml."
         if stood_in := self._review.stood_in:
-            yield f"Not installed, and stood in for: {', '.join(stood_in)}"
+            yield f"Not installed, and replaced by stubs: {', '.join(stood_in)}"
 
     def _verdicts(self) -> Iterator[Sequence[str]]:
         for label, probed in self._review.targets.items():

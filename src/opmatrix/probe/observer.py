@@ -129,7 +129,7 @@ def _describe(error: BaseException, target: Target, imports: list[ProviderImport
         outcome.cause, outcome.cause_at = _said(cause), tracebacks.raised_at(cause)
     outcome.missing = tracebacks.needed_dependency(cause)
     if not outcome.missing and _STUB_IN_A_MESSAGE.search(str(cause)):
-        outcome.wrong_call = f"A stub cannot serve here: {outcome.root_cause}. Install the package that it stands for."
+        outcome.wrong_call = f"A stub cannot be used here: {outcome.root_cause}. Install the real package."
     import_errors = [entry.error for entry in imports if entry.error]
     # The import system names the module that it failed on. A raise statement seldom does.
     is_meant = isinstance(cause, SystemExit) or (isinstance(cause, ImportError) and not cause.name)

@@ -164,14 +164,14 @@ def with_unreached_imports(done: Sequence[tuple[Plan, Probed]]) -> Iterator[tupl
         if (found := plan.found) and found.file not in told and is_whole:
             told.add(found.file)
             if lines := [line for line in found.imports if (found.file.resolve(), line) not in reached]:
-                others = f" The same holds at line {', '.join(map(str, lines[1:]))}." if lines[1:] else ""
+                others = f" The same is true at line {', '.join(map(str, lines[1:]))}." if lines[1:] else ""
                 gap = finding_at("not-reached", Place(str(found.file), lines[0]), _NOT_REACHED + others, _HOW_TO_REACH)
                 probed = replace(probed, gap=gap)
         yield plan, probed
 
 
-_NOT_REACHED = "No scenario reaches this import: it needs a switch, or a call that the probe does not make."
-_HOW_TO_REACH = "Name a function that reaches it as FILE:NAME, set its switch with --env, or test it with the plugin."
+_NOT_REACHED = "No scenario reaches this import. It needs a setting, or a call that the probe does not make."
+_HOW_TO_REACH = "Name a function that reaches it as FILE:NAME, set a variable with --env, or test it with the plugin."
 
 
 def _run_shared(group: Sequence[Plan]) -> list[Probed]:

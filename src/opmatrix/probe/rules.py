@@ -89,7 +89,7 @@ class Judge:
                 "died",
                 self._outcomes[scenario.healthy("neither")].defined_at,
                 f"The process {outcome.died}.",
-                "No handler can catch this. Try the import in a child process first, as `opmatrix doctor` does.",
+                "No `except` can catch this. Try the import in a child process first, as `opmatrix doctor` does.",
             )
         elif outcome.limit:
             advice = "This is a limit of opmatrix, not a fault in your code. An accept entry lets the run pass."
@@ -126,7 +126,7 @@ class Judge:
         yield finding_at(
             "missed",
             where or outcome.began_at or outcome.defined_at,
-            f"The {provider} provider has a working {operator}, and the target got {got_words}.",
+            f"The {provider} provider has a working {operator}, but your code got {got_words}.",
             f"{advice} {_OR_LOAD}",
             operator,
             outcome.root_cause if outcome.raised else None,
@@ -140,14 +140,14 @@ class Judge:
         if not provider or got not in (None, "paddle") or is_taken_here or not self._providers_taken(operator):
             return
         where, cause = outcome.began_at or outcome.defined_at, outcome.root_cause if outcome.cause else None
-        gives_up = f"On {host.name}, where {operator} works, the target gives up with {outcome.raised}"
+        gives_up = f"On {host.name}, where {operator} works, your code raises {outcome.raised}"
         if outcome.gave_up and outcome.by_accident and not scenario.departure.paddle_lacks:
             fix = f"Repair this line. The error does not come from {operator}."
             yield finding_at("escaped", where, gives_up, fix, operator, cause)
         elif scenario.fault:
             return
         elif sibling := self._sibling_that_gets(scenario, operator):
-            message = f"{host.name} loses the {operator} that {sibling} gets, although the same kernels serve both."
+            message = f"{host.name} does not get the {operator} that {sibling} gets. Both use the same kernels."
             fix = f"Compare only the major number of the compute capability, as in `major == {host.major}`."
             yield finding_at("missed", where, message, fix, operator)
         elif outcome.gave_up and not self._has_an_excuse(outcome):
@@ -184,8 +184,8 @@ class Judge:
         yield finding_at(
             "wrong-card" if is_gated or has_a_fallback else "ungated",
             next(imports, outcome.defined_at),
-            f"The target takes {operator} on {host.name}, where it imports but has no kernels. Its first call fails.",
-            f"Take it only on compute capability {' or '.join(f'{major}.x' for major in kernels)}. {_OR_LOAD}",
+            f"Your code loads {operator} on {host.name}, where it has no kernels. The first call will fail.",
+            f"Load it only on compute capability {' or '.join(f'{major}.x' for major in kernels)}. {_OR_LOAD}",
             operator,
         )
 
@@ -201,8 +201,8 @@ class Judge:
             yield finding_at(
                 "retired-builtin",
                 next((entry.stack[0] for entry in asks if entry.stack), elsewhere),
-                f"The target needs Paddle's built-in {operator}, which later versions of Paddle have retired.",
-                f"Go on to PaddleFleet's {operator} where Paddle has none. Its names and arguments may differ.",
+                f"Your code needs Paddle's built-in {operator}, which later versions of Paddle have removed.",
+                f"Use PaddleFleet's {operator} when Paddle has none. Its names and arguments may differ.",
                 operator,
             )
         elif fault.trouble and not outcome.raised:
@@ -212,7 +212,7 @@ class Judge:
                 yield finding_at(
                     "dropped-cause",
                     entry.dropped_at,
-                    "An installed provider is broken, and its error is dropped in silence.",
+                    "An installed provider is broken, and your code ignores its error.",
                     "Log the exception here, or keep it for the error that the first use will raise.",
                     operator,
                     entry.error,
@@ -267,16 +267,16 @@ class Judge:
                 and healthy.raised != outcome.raised
                 and outcome.raised.startswith(("AttributeError", "TypeError"))
             ):
-                fix = f"Use whichever of {NEW_PROXY_NAMES[0]} and {OLD_PROXY_NAMES[0]} is callable. {_OR_LOAD}"
-            yield finding_at("escaped", where, f"The target itself raised {outcome.raised}", fix)
+                fix = f"Call {NEW_PROXY_NAMES[0]} if it exists, or else {OLD_PROXY_NAMES[0]}. {_OR_LOAD}"
+            yield finding_at("escaped", where, f"Your code raised {outcome.raised}", fix)
             return
         another_works = any(outcome.available[operator] for operator in self._operators)
         copes = self._outcomes[scenario.healthy("neither")].raised is None
         if another_works or copes:
-            though = "another provider works" if another_works else "the target copes when nothing is installed"
-            fix = f"Catch Exception here, not only ImportError, keep it, and go on to the next provider. {_OR_LOAD}"
+            though = "another provider works" if another_works else "your code works with nothing installed"
+            fix = f"Catch Exception here, not only ImportError. Keep the error, and try the next provider. {_OR_LOAD}"
             yield finding_at(
-                "escaped", where, f"A provider's exception escaped, although {though}.", fix, None, outcome.raised
+                "escaped", where, f"A provider's exception is not caught, although {though}.", fix, None, outcome.raised
             )
 
 
@@ -308,7 +308,7 @@ def _tried_in_vain(outcomes: Mapping[Scenario, Outcome]) -> set[str]:
 
 
 def swallowed(outcome: Outcome) -> Finding:
-    message = "Ctrl-C during the import of a provider is swallowed."
+    message = "Your code catches Ctrl-C while it imports a provider, so the program does not stop."
     return finding_at("swallowed-interrupt", outcome.swallowed_at, message, "Write `except Exception:`.")
 
 
@@ -334,7 +334,7 @@ def _hidden_cause(outcome: Outcome) -> Iterator[Finding]:
             "hidden-cause",
             outcome.raised_at or outcome.defined_at,
             f"The error hides why an installed provider failed. It says only {outcome.raised}",
-            "Keep each provider's exception, and quote them all in the last one or raise it `from` the cause.",
+            "Keep each provider's exception. Put them all in your error's message, or raise it `from` the cause.",
             cause=outcome.hidden_cause,
         )
 
@@ -344,8 +344,8 @@ def _side_effects(outcome: Outcome) -> Iterator[Finding]:
         yield finding_at(
             "logging-handlers",
             outcome.handlers_removed_at,
-            "The application's root logging handlers are removed.",
-            "Note the handlers before the import, and remove only those that it added.",
+            "Your code removes the application's root logging handlers.",
+            "Save the handlers before the import, and remove only those that it added.",
         )
     if outcome.proxy_left_global_at:
         yield finding_at(
@@ -359,23 +359,23 @@ def _side_effects(outcome: Outcome) -> Iterator[Finding]:
 def _how_to_reach(operator: str, provider: str, scenario: Scenario, outcome: Outcome, is_tried: bool) -> str:
     """`is_tried` says whether the target takes this provider in another cell."""
     if provider not in FLEET_ROOTS:
-        return f"Go on to the {provider} provider after any Exception, with the torch proxy on for it."
+        return f"After any Exception, try the {provider} provider. Turn the torch proxy on for it."
     release = next(RELEASES[name] for name in scenario.releases if RELEASES[name].provider == provider)
     root, library = release.root, release.library_of(operator)
     asked = {part for entry in outcome.imports for part in (*entry.module.split("."), *entry.members)}
     if library and library.name not in asked and not asked.isdisjoint(_libraries(operator)):
         return f"The release {release.name} has it as {root}.{library.name}{library.submodule}. Try that name too."
     if any(entry.module.startswith(root) for entry in outcome.imports):
-        return f"Check the path under {root}, and keep what it gives whatever else failed."
+        return f"Check the import path under {root}. Keep its result even if another import fails."
     worked = {entry.module for entry in outcome.imports if not entry.error}
     for other, roots in FLEET_ROOTS.items():
         shadow = next((name for name in roots if any(module.startswith(name) for module in worked)), None)
         if other != provider and is_tried and shadow:
             return (
-                f"The {other} API shadows the {provider}: {shadow} imports, so {root} is never tried. "
-                "Go on to it also when the first API imports but lacks the operator."
+                f"The {other} API hides the {provider} one: {shadow} imports, so {root} is never tried. "
+                "Also try it when the first API does not have the operator."
             )
-    return f"Try {root} too, whenever the providers before it do not give the operator."
+    return f"Also try {root}, when the imports before it do not give the operator."
 
 
 def finding_at(

@@ -101,7 +101,7 @@ def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = No
     never_loads = not (got_an_operator or usable or best.limit)
     if target.discovered and never_loads and not any(entry.error for entry in best.imports):
         ending = f"The process {best.died}" if best.died else f"It raises {best.root_cause}"
-        remedy = "Install what was stood in for" if best.stood_in else "Repair that"
+        remedy = "Install the packages that were replaced by stubs" if best.stood_in else "Repair that"
         raise CannotRun(f"{ending}, even where every operator loads. {remedy}, or --stub what fails.", best)
     judge = Judge(outcomes, operators)
     findings = {scenario: list(judge.findings(scenario)) for scenario in scenarios}
@@ -159,7 +159,7 @@ def _also_missing(target: Target, scenario: Scenario, outcome: Outcome, run: Run
         return ""
     (further,) = run(replace(target, infer_stubs=True), [(scenario, None)])
     others = ", ".join(name for name in further.stood_in if name != outcome.missing)
-    return f". Also missing: {others}. With --infer-stubs, they are all stood in for." if others else ""
+    return f". Also missing: {others}. --infer-stubs replaces them all with stubs." if others else ""
 
 
 def _check_guesses(target: Target, outcomes: Mapping[Scenario, Outcome], run: Runner) -> None:
@@ -189,7 +189,7 @@ def _gap(target: Target, outcomes: Mapping[Scenario, Outcome], got_an_operator: 
         f"For every module in the folder, write {target.spec}/ with a slash."
         if Path(target.spec).is_dir()
         else "The probe looks in what the callable returns and in the module's globals. "
-        "Name the loader as MODULE:NAME, set its switches with --env, or choose other scenarios.",
+        "Name the loader as MODULE:NAME, set variables with --env, or choose other scenarios.",
         cause=f"{stopped[1].root_cause}, in {stopped[0].id}" if stopped else failed.error if failed else None,
     )
 

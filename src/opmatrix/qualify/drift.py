@@ -26,7 +26,7 @@ from opmatrix.text import counted
 Seen = dict[str, Any]
 
 _DRIFT_ADVICE = (
-    "Tests that passed on these fakes may not hold for this release. "
+    "Tests that passed on these fakes may fail with this release. "
     "If the real package is as intended, change the fake under fakes/ to match it."
 )
 
@@ -68,7 +68,7 @@ def import_results(real: Seen, distributions: list[str], backend: Backend) -> It
 
 
 def drift_results(real: Seen, fake: Seen, backend: Backend) -> Iterator[Result]:
-    alike = f"observed as the fakes are ({', '.join(fake['distributions'])})"
+    alike = f"behaves like the fakes ({', '.join(fake['distributions'])})"
     yield _drift("fakes/observations", *_observation_drift(real, fake), alike, backend)
     for subject, ours in fake["signatures"].items():
         name, theirs = f"fakes/signatures/{subject}", real["signatures"].get(subject)
@@ -101,7 +101,7 @@ def _drift(name: str, breaks: list[str], notes: list[str], alike: str, backend: 
     if not breaks:
         harmless = f", but for {counted(len(notes), 'harmless difference')}: {notes[0]}" if notes else ""
         return Result(name, "passed", backend, alike + harmless, "\n".join(notes), data, step="fakes")
-    summary = f"the fake has drifted in {counted(len(breaks), 'place')}: {breaks[0]}"
+    summary = f"the fake differs from the real package in {counted(len(breaks), 'place')}: {breaks[0]}"
     detail = "\n".join([*breaks, "", _DRIFT_ADVICE])
     return Result(name, "failed", backend, summary, detail, {"drift": breaks, **data}, step="fakes")
 

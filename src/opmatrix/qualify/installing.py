@@ -52,11 +52,11 @@ def _first_set_that_fits(recipe: Recipe, fakes: bool, note: Callable[[str], obje
             continue
         if misfits:
             names, why = misfits[0]
-            note(f"passed over {counted(len(misfits), 'set')} of versions, the first being {names}: {why.summary}")
+            note(f"skipped {counted(len(misfits), 'set')} of versions, the first being {names}: {why.summary}")
         if "fleet" in parts_of(recipe.cell):
             fleet, ops = (packages[recipe.wanted[part].name] for part in ("fleet", "ops"))
             if fleet.version and ops.version and fleet.version.release != ops.version.release:
-                note(f"{fleet} and {ops} are not of one release")
+                note(f"{fleet} and {ops} are not from the same release")
         return packages
     raise misfits[0][1] if misfits else NotBuilt("cannot-exist", recipe.nothing_fits)
 
@@ -106,7 +106,7 @@ def _inspect(recipe: Recipe, fakes: bool) -> dict[str, Package]:
     packages = by_name(installed([str(recipe.environment.site_packages)]))
     wrong = [str(package) for package in packages.values() if package.name in OURS and package.fake != fakes]
     if wrong:
-        rule = "a rehearsal refuses real packages" if fakes else "a real run refuses opmatrix's fakes"
+        rule = "--rehearse refuses real packages" if fakes else "a real run refuses opmatrix's fakes"
         raise NotBuilt("refused", f"{rule}: {', '.join(wrong)}")
     return packages
 
@@ -142,4 +142,7 @@ def _require_layout(cell: Cell, layout: Layout) -> None:
     expected = ["old"] * cell.old + ["new"] * cell.new
     has_attention = bool(OPERATORS["flashmask_attention"].libraries.keys() & layout.standalone)
     if list(layout.roots) != expected or has_attention != cell.flash_mask:
-        raise NotBuilt("wrong-layout", f"these wheels do not make this cell, but: {layout}. Choose others with --pin.")
+        raise NotBuilt(
+            "wrong-layout",
+            f"these wheels have the wrong layout for this cell: {layout}. Choose others with --pin.",
+        )

@@ -53,7 +53,7 @@ class Plan:
         if options.benchmark and options.workers > 1:
             raise UsageError("--benchmark needs the GPUs to itself. Leave --workers out.")
         if host and "://" in (options.index or ""):
-            raise UsageError("A rehearsal downloads nothing. Give --index a folder of fake wheels, or leave it out.")
+            raise UsageError("--rehearse downloads nothing. Give --index a folder of fake wheels, or leave it out.")
         return plan
 
     @property

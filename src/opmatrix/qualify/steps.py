@@ -288,7 +288,5 @@ def _context(plan: Plan) -> dict[str, Any]:
     context = {**plan.machine.as_context(), "source": str(plan.source), "backend": _backend(plan)}
     context.update(profile=plan.options.profile, seed=plan.options.seed)
     if plan.host:
-        context["fakes"] = (
-            "A rehearsal on FAKE wheels. It shows that the session works, and nothing about real kernels."
-        )
+        context["fakes"] = "A dry run on FAKE wheels. It tests the session, and says nothing about real kernels."
     return context

@@ -1,4 +1,4 @@
-"""flashmask_attention in float64, with a bound on each element's error. See docs/numerics-attention.md."""
+"""flashmask_attention in float64, with a bound on each element's error. See docs/reference/attention.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Attention and its error bounds for one band of query rows. docs/numerics-attention.md derives each term."""
+"""Attention and its error bounds for one band of query rows. docs/explanation/attention-bounds.md derives them."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def _may_underflow(size: Array, error: Array, tiny: float) -> Array:
 
 @dataclass(frozen=True)
 class Bounded:
-    """The float64 truth, and how far from it each element of an honest kernel's result can lie."""
+    """The float64 truth, and how far from it each element of a correct kernel's result can lie."""
 
     value: Array
     bound: Array

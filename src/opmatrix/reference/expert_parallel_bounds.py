@@ -1,4 +1,4 @@
-"""How far an honest DeepEP may be from the truth, and rows in no promised order. See docs/expert-parallel.md."""
+"""The error bounds of DeepEP, and rows in no promised order. See docs/explanation/deep-ep-bounds.md."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SMALLEST_PEAK = float(np.float32(1e-4))
 
 
 class Bounded(NamedTuple):
-    """An honest kernel has |result - value| <= bound in every element."""
+    """A correct kernel has |result - value| <= bound in every element."""
 
     value: Array
     bound: Array

@@ -37,7 +37,7 @@ _CACHED_ELEMENTS = 2**15
 
 
 class Expected(NamedTuple):
-    """An honest kernel has |d - value| <= bound wherever `defined` is True. All three have the shape of d."""
+    """A correct kernel has |d - value| <= bound wherever `defined` is True. All three have the shape of d."""
 
     value: Array
     bound: Array

@@ -1,4 +1,4 @@
-"""How far an honest FP8 GEMM may be from the truth. docs/numerics-gemm.md derives each term."""
+"""How far a correct FP8 GEMM may be from the truth. docs/explanation/gemm-bounds.md derives each term."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The bits that NVIDIA's tensor cores give. docs/tensor-cores.md has the rules, and says what each one rests on."""
+"""The bits that NVIDIA's tensor cores give. docs/explanation/tensor-cores.md has the rules."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Records on disk. The format is described in docs/records.md."""
+"""Records on disk. The format is described in docs/reference/records.md."""
 
 from __future__ import annotations
 

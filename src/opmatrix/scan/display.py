@@ -48,7 +48,7 @@ def show(review: Review, record: Record, out: Console) -> None:
 def _notes(review: Review) -> Iterator[str]:
     for unread in review.project.unread.values():
         kind = "not-read" if unread.matters else "warning: not-read"
-        aside = "" if unread.matters else " It has no word of an operator."
+        aside = "" if unread.matters else " It does not mention an operator."
         yield f"{shown_path(str(unread.file))}:{unread.line}: {kind}: {unread.message}{aside}"
     yield from (note for tree in review.trees for note in tree.notes)
 
@@ -63,26 +63,26 @@ def _by_summary(record: Record) -> dict[str, list[tuple[str, int, str]]]:
 
 def _advice(review: Review, record: Record) -> str:
     if record.nothing_ran:
-        return "No name could be told. Give the wheel or the source of the library with --against."
+        return "The scan could not check any name. Give the wheel or the source of the library with --against."
     if not any(review.state(offer, use.choices) for offer in review.supported for use in review.uses):
         return "The code uses standalone libraries only, which belong to no release."
     broken = [offer.label for offer in review.supported if any(review.breaks(offer, use) for use in review.uses)]
-    return f"Supported releases that lack a name for which the code has no fallback: {', '.join(broken) or 'none'}."
+    return f"Supported releases on which your code would fail for a missing name: {', '.join(broken) or 'none'}."
 
 
 def _facts(review: Review, record: Record) -> str:
     files = counted(len(review.project.files), "file")
     if not record.results:
-        return f"no name of the operators is used in {files}. Check the path"
+        return f"no operator name is used in {files}. Check the path"
     fresh = [finding for finding in review.findings if not finding.in_baseline]
     untold = {tuple(each.data["names"]) for each in record.results if each.role == "use" and each.status == "not run"}
     others = {
         counted(warnings := sum(not finding.is_fatal for finding in fresh), "warning"): warnings,
         f"{len(review.findings) - len(fresh)} in the baseline": len(review.findings) - len(fresh),
-        f"{len(untold)} that cannot be told": len(untold),
+        f"{len(untold)} that could not be checked": len(untold),
         f"{counted(unread := sum(each.role == 'obstacle' for each in record.results), 'file')} not read": unread,
     }
     findings = counted(sum(finding.is_fatal for finding in fresh), "finding")
     names = counted(len({use.label for use in review.uses}), "name")
     aside = ", ".join(words for words, count in others.items() if count)
-    return f"{findings} in {names} and {files}{f' ({aside})' if aside else ''}, from source alone"
+    return f"{findings} in {names} and {files}{f' ({aside})' if aside else ''}, from reading the source"

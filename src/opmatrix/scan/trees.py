@@ -140,7 +140,7 @@ class Tree(Offer):
             return source.parse(text, file.name)
         except source.UNREADABLE as error:
             line, message = source.why_unreadable(error)
-            self.notes.append(f"{file}:{line}: {message.partition(' Repair')[0]} Its names cannot be told.")
+            self.notes.append(f"{file}:{line}: {message.partition(' Repair')[0]} Its names cannot be checked.")
             return None
 
     def _read(self, tree: ast.Module, read: _Read, path: str, package: str) -> None:

@@ -264,7 +264,7 @@ def test_backward_must_leave_its_inputs_alone(scratch, words):
     ("case", "reason"),
     [
         ("options/window-zero", "takes no window_size"),
-        ("refusals/indices-rank", "not judged"),
+        ("refusals/indices-rank", "not tested"),
         ("options/sink", "sink"),
     ],
 )

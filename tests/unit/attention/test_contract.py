@@ -125,6 +125,6 @@ def test_the_manual_gives_the_number_of_kernels(host, gpu, monkeypatch):
             session.run(check)
 
     print(len(kernels))
-    manual = (Path(__file__).parents[3] / "docs/performance.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/performance.md").read_text()
     stated = int(re.search(rf"(\d+) on {gpu}", manual)[1])
     assert abs(len(kernels) - stated) <= 0.1 * stated

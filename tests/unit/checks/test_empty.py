@@ -30,7 +30,7 @@ def test_empty_cases_alone_are_no_pass_and_meet_no_requirement(check):
     status, results = check("--impl", "kernel.py", "--device", "cpu", "--require", "deep_gemm")
     assert (status, results["deep_gemm"].status) == (1, "failed")
     assert results["no-rows"].status == "not run"
-    assert results["no-rows"].summary.startswith("only cases without elements ran")
+    assert results["no-rows"].summary.startswith("only empty cases ran")
 
 
 def test_beside_a_case_with_elements_they_count(check):

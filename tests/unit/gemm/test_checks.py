@@ -99,7 +99,7 @@ def test_what_an_implementation_lacks_or_declines_is_not_run(kernel):
         "masked/ragged": "no groups yet",
         "add/in-place": "does not take c and recipe",
         "helpers/per-token": "it has no per_token_cast_to_fp8",
-        "refuses/unequal-k": "not judged",
+        "refuses/unequal-k": "not tested",
         "reports/scales-with-a-mantissa": "fakes only",
     }
 

@@ -149,7 +149,7 @@ def test_other_bits_on_a_repeat_fail_a_provider_but_not_an_implementation():
     case = Case(m=36, n=8, values="normal", add="c", output="float32", repeats=2)
 
     assert run(subject, case).status == "passed"
-    assert "d of call 2, beside the first" in run(replace(subject, target=Target("deep_gemm")), case).summary
+    assert "d of call 2, compared with" in run(replace(subject, target=Target("deep_gemm")), case).summary
 
 
 @pytest.mark.soak
@@ -179,6 +179,6 @@ def test_the_manual_gives_the_number_of_kernels(host):
                 session.run(check)
 
     print(len(keys))
-    manual = (Path(__file__).parents[3] / "docs/performance.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/performance.md").read_text()
     stated = int(re.search(r"At most (\d+) product kernels", manual)[1])
     assert 0.8 * stated <= len(keys) <= stated

@@ -24,7 +24,7 @@ TYPES = {"E4M3": FP8, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 def recorded(card, kind):
     """Dot products that Faizan A. Khattak and Mantas Mikaitis measured, in the format of their model_validation/."""
     if not (root := os.environ.get("OPMATRIX_RECORDINGS")):
-        pytest.skip("not run: OPMATRIX_RECORDINGS names no folder of GPU recordings; see docs/tensor-cores.md")
+        pytest.skip("not run: OPMATRIX_RECORDINGS names no folder of GPU recordings; see docs/reference/hardware.md")
 
     def floats(name, base):
         lines = Path(root, card, kind, name).read_text(encoding="utf-8-sig").strip().splitlines()

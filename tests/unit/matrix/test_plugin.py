@@ -203,7 +203,7 @@ def test_supports_leaves_other_releases_out_and_puts_its_own_in_the_cell(pyteste
     neither = ["neither-sm100", "neither-sm100-transitional-layout"]
     assert passed_ids(pytester.inline_run()) == ["new+flash_mask-sm100", *neither]
     assert passed_ids(pytester.inline_run("--opmatrix-supports=old"))[:2] == ["old-sm100", "neither-sm100"]
-    assert "outside supports" in pytester.runpytest("--opmatrix-cell=old").stderr.str()
+    assert "not in `supports`" in pytester.runpytest("--opmatrix-cell=old").stderr.str()
 
 
 def test_a_marker_on_one_parameter_chooses_its_scenarios(pytester):
@@ -232,4 +232,4 @@ def test_a_suite_that_ends_its_process_does_not_pass_although_a_fork_may(pyteste
     """)
     result = pytester.runpytest_subprocess("-x", "--opmatrix-cell=new", "--opmatrix-cell=old")
     assert result.ret == 1
-    result.stderr.fnmatch_lines(["*is no pass: os._exit ended pytest*"])
+    result.stderr.fnmatch_lines(["*did not pass: os._exit ended pytest*"])

@@ -128,7 +128,7 @@ def test_a_named_stub_replaces_an_imported_module_for_the_cell_only():
         assert is_fake(importlib.import_module("yaml.loader"))
     assert sys.modules["yaml"] is yaml
     assert not is_fake(yaml.loader)
-    with pytest.raises(UsageError, match="belongs to the cell"):
+    with pytest.raises(UsageError, match="provides that module"):
         inject("new", stub="paddlefleet.ops")
 
 

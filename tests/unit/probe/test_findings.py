@@ -45,7 +45,7 @@ def test_one_name_only(probe, root, missed, tip):
     run = probe(GUARDED.format(root=root), "loader:load --host sm90 --fault none")
     assert run.status == 1
     assert run.findings == {("missed", "loader.py:3", f"{missed}{build}-sm90") for build in ("", "+flash_mask")}
-    assert f"Try {tip} too" in run.out
+    assert f"Also try {tip}," in run.out
 
 
 def test_the_replay_line_finds_the_same(probe):
@@ -201,7 +201,7 @@ def test_a_target_that_asks_for_the_builtin_alone_has_chosen_it(probe):
 
 def test_one_proxy_name_only_gets_the_other_as_its_fix(probe):
     source = "import opmatrix, paddle\npaddle.compat.enable_torch_proxy(scope='x')\nep = opmatrix.load('deep_ep')"
-    assert "Use whichever of paddle.enable_compat and" in probe(source, "loader --fault new-proxy-name-only").out
+    assert "Call paddle.enable_compat if it exists" in probe(source, "loader --fault new-proxy-name-only").out
     refusal = "import opmatrix\nep = opmatrix.resolve('deep_ep').value\nassert ep"
     assert "Make this line safe" in probe(refusal, "loader --fault old-proxy-name-only").out
 

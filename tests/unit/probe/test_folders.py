@@ -81,7 +81,7 @@ def test_a_folder_needs_no_flag_and_lists_its_stand_ins(probe, folder):
     run = probe(files, folder, ONE)
     assert statuses(run) == {"app/ep.py:get": "passed", "app/gemm.py": "failed"}
     assert run.findings == {("swallowed-interrupt", "app/gemm.py:3", "new-sm100")}
-    assert "stood in for: absent_heavy\n" in run.out
+    assert "by stubs: absent_heavy\n" in run.out
 
 
 def test_the_version_of_a_missing_dependency_is_stood_in_for_unless_guarded(probe):
@@ -95,7 +95,7 @@ def test_the_version_of_a_missing_dependency_is_stood_in_for_unless_guarded(prob
             pass
     """
     run = probe({"moe.py": textwrap.dedent(source) + SOUND}, ".", ONE)
-    assert (run.status, "stood in for: absent-hub\n" in run.out) == (0, True)
+    assert (run.status, "by stubs: absent-hub\n" in run.out) == (0, True)
     assert "add --infer-stubs" in probe({}, "moe.py", ONE).err
 
 
@@ -106,7 +106,7 @@ def test_a_dependency_is_needed_where_the_guards_fallback_does_not_exist(probe):
         "app/moe.py": SOUND,
     }
     run = probe(files, ".", ONE)
-    assert (run.status, "stood in for: absent_words\n" in run.out) == (0, True)
+    assert (run.status, "by stubs: absent_words\n" in run.out) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -119,13 +119,13 @@ def test_a_dependency_is_needed_where_the_guards_fallback_does_not_exist(probe):
 def test_a_guarded_module_that_the_code_cannot_do_without_is_stood_in_for(probe, header):
     optional = "try:\n    import absent_extra\nexcept ImportError:\n    pass"
     run = probe({"moe.py": f"{optional}\n{header}\n{SOUND}"}, ".", ONE)
-    assert (run.status, "stood in for: absent_jit\n" in run.out) == (0, True)
+    assert (run.status, "by stubs: absent_jit\n" in run.out) == (0, True)
 
 
 def test_a_stand_in_never_hides_a_broken_fallback(probe):
     source = "try:\n    from absent_engine import ep\nexcept ImportError:\n    import paddlefleet_ops.deepep as ep"
     run = probe({"moe.py": source, "good.py": SOUND}, ".", ONE)
-    assert (run.status, "stood in" in run.out, "paddlefleet_ops.deepep" in run.out) == (1, False, True)
+    assert (run.status, "by stubs" in run.out, "paddlefleet_ops.deepep" in run.out) == (1, False, True)
 
 
 UNBUILT = {
@@ -141,7 +141,7 @@ def test_the_front_of_kernels_that_were_never_built_is_stood_in_for(probe, capab
     )
     run = probe({**UNBUILT, "app/gemm.py": source + BARE}, ". --cell new --host sm90 --host sm100 --fault none")
     assert {row["summary"] for row in run.results} == {"new"}
-    assert "stood in for: app.kernels\n" in run.out
+    assert "by stubs: app.kernels\n" in run.out
 
 
 def test_a_target_that_fails_on_every_gpu_is_not_run_and_told_once(probe):

@@ -99,7 +99,7 @@ def test_a_fallback_that_the_first_api_shadows_is_told_so(probe):
         attention = ops.flash_mask.flashmask_attention if ops.is_flash_mask_available() else None
     """
     run = probe(source, "loader.py --cell both+flash_mask --host sm100 --fault old-without-flash-mask")
-    assert "The old API shadows the new" in run.out
+    assert "The old API hides the new" in run.out
 
 
 GEMM = "try:\n    from paddlefleet_ops import deep_gemm\n"

@@ -21,7 +21,7 @@ def test_each_cause_comes_once_with_crashes_on_top_and_the_grid_last(probe):
     run = probe(files, ". --cell new --cell neither --host sm100 --host cpu --fault none --markdown page.md")
     for text in (run.out, Path("page.md").read_text()):
         assert text.count("swallowed-interrupt") == 1
-        assert text.index("z.py:3: escaped") < text.index("a.py:3: swallowed-interrupt") < text.index("Who serves")
+        assert text.index("z.py:3: escaped") < text.index("a.py:3: swallowed-interrupt") < text.index("Provider of")
     assert "FAILED: 2 findings in 4 scenarios of 3 targets, on fakes" in run.out
 
 
@@ -86,7 +86,7 @@ def test_a_baseline_survives_moved_lines_and_fails_on_what_is_new(probe, baselin
     moved = probe({"a.py": f"import os\n\n{GEMM}"}, ".", baseline)
     assert (moved.status, "a.py:5: swallowed-interrupt: in the baseline" in moved.out) == (0, True)
     more = probe({"a.py": f"import os\n\n{GEMM}{EP}"}, ".", baseline)
-    assert (more.status, "a.py:9: swallowed-interrupt: Ctrl-C" in more.out) == (1, True)
+    assert (more.status, "a.py:9: swallowed-interrupt: Your code catches" in more.out) == (1, True)
     assert probe({"a.py": GEMM, "b.py": GEMM}, ".", baseline).status == 1
 
 

@@ -96,7 +96,7 @@ def test_a_file_runs_under_its_dotted_name_with_stubs_and_without_its_heavy_init
         (SOUND, "loader:", "After the colon"),
         (SOUND, "my-loader", "neither a module name nor"),
         ("def load(name, order): pass", "loader:load", "load needs arguments"),
-        (SOUND, "loader --stub paddlefleet_ops", "belongs to the cell"),
+        (SOUND, "loader --stub paddlefleet_ops", "provides that module"),
         (SOUND, "loader --stub loader", "would replace the target"),
         (SOUND, "loader --stub a,b", "one dotted module name"),
         (SOUND, "loader --skip-init loader", "would skip the target"),

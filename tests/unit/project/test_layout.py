@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import manual
 import offered
 from opmatrix.aliases import MOVED
 from opmatrix.checks.suites import SUITES
@@ -15,7 +16,9 @@ from opmatrix.checks.suites import SUITES
 
 def test_the_api_page_lists_what_the_modules_mark():
     rows = re.findall(
-        r"^\| `(opmatrix\S*)` \| (.*) \|$", (offered.PACKAGE.parents[1] / "docs/api.md").read_text(), re.MULTILINE
+        r"^\| `(opmatrix\S*)` \| (.*) \|$",
+        manual.prose(manual.DOCS / "reference/api.md"),
+        re.MULTILINE,
     )
     marked = {name: getattr(offered.imported(name), "__all__", None) for name in offered.modules()}
     assert {module: set(re.findall(r"\w+", names)) for module, names in rows} == {

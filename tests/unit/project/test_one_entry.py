@@ -1,4 +1,4 @@
-"""In a copy of opmatrix, a release and an operator are added as docs/architecture.md says: one entry, and a fake."""
+"""In a copy of opmatrix, a release and an operator are added as docs/reference/extending.md says."""
 
 import json
 import os
@@ -121,7 +121,7 @@ def test_all_the_tools_follow(seen):
     assert seen["doctor"]["flashmask_attention/new"] == ["not run", "fake"]
     for command, status, words in (
         ("probe", 1, "The release kernels has it as paddle_kernels.fleet_gemm."),
-        ("probe of the operator", 1, "Try paddle_kernels too"),
+        ("probe of the operator", 1, "Also try paddle_kernels,"),
         ("scan", 1, "likely: paddle_kernels.fleet_gemm"),
         ("cells", 0, "paddle-kernels"),
         ("gpu", 0, "paddle-kernels 1.0+opmatrix.fake"),

@@ -197,7 +197,7 @@ def test_it_goes_back_to_the_newest_release_that_has_a_paddle(install, releases,
 )
 def test_a_pin_brings_the_rest_of_its_release(install, releases, pins, chosen):
     assert trio(install("new", location=releases, pins=pins.split())) == chosen
-    assert any("not of one release" in note for note in install.notes) == (" " in pins)
+    assert any("not from the same release" in note for note in install.notes) == (" " in pins)
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,7 @@ def test_launched_ranks_are_joined_and_none_is_started():
         pids = run_ranks(lambda group: os.getpid(), ranks=8)
         with pytest.raises(RankError, match=f"rank {group.rank} raised ZeroDivisionError"):
             run_ranks(lambda group: 1 / 0)
-        with pytest.raises(RankError, match="out of step"):
+        with pytest.raises(RankError, match="out of sync"):
             run_ranks(lambda group: None)
         return os.getpid(), pids, {check.id.partition("/")[0] for check in checks_for_this_run()}
 

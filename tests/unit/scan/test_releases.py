@@ -79,7 +79,7 @@ def test_a_computed_name_cannot_be_told_and_is_never_there(scan):
     result = scan("from paddlefleet_ops import deep_gemm\ndef get(name):\n    return getattr(deep_gemm, name)")
     assert result.status == 0
     assert "there" not in result.names["paddlefleet_ops.deep_gemm.*"]["releases"].values()
-    assert "1 that cannot be told" in result.text
+    assert "1 that could not be checked" in result.text
 
 
 def test_supports_comes_from_the_project_and_the_flag_replaces_it(scan):
@@ -107,7 +107,7 @@ def test_a_mistyped_fallback_is_found(scan):
 
 
 def test_a_project_that_uses_no_operator_is_no_pass(scan):
-    for text, words in (("x = 1", "no name of the operators is used in 1 file"), ("import deep_ep", "--against")):
+    for text, words in (("x = 1", "no operator name is used in 1 file"), ("import deep_ep", "--against")):
         result = scan(text)
         assert (result.status, "FAILED: nothing ran" in result.text, words in result.text) == (1, True, True)
 

@@ -1,4 +1,4 @@
-"""Block-wise FP8 sums, bit for bit as DeepGEMM forms them on the tensor cores. docs/tensor-cores.md has the rules."""
+"""Block-wise FP8 sums, bit for bit as DeepGEMM forms them on the tensor cores. See docs/explanation/tensor-cores.md."""
 
 import warnings
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Checks of flashmask_attention. docs/numerics-attention.md says what they cover and how they judge."""
+"""Checks of flashmask_attention. docs/reference/attention.md says what they cover and how they judge."""
 
 from opmatrix.checks.attention import catalogue, contract, refusals, strategies
 from opmatrix.checks.attention.cases import Case

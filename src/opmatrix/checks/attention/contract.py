@@ -141,13 +141,13 @@ _RULES = [
         "many heads are several key heads, or one group of 259",
         lambda large, kv_heads, group: large != _HEADS or kv_heads != "1" or group == "no power of two",
     ),
-    Rule("many queries are not few", lambda large, queries: large != _QUERIES or _is_long(queries)),
+    Rule("the queries cannot be both many and few", lambda large, queries: large != _QUERIES or _is_long(queries)),
     Rule(
-        "many keys are not few",
+        "the keys cannot be both many and few",
         lambda large, queries, keys: large != _KEYS or _is_long(queries if keys == _SAME else keys),
     ),
     Rule(
-        "without indices there are none to lay out",
+        "without indices, there is no layout of indices to choose",
         lambda mask, mask_layout: _has_indices(mask) or mask_layout == "contiguous",
     ),
     Rule(
@@ -161,7 +161,7 @@ _RULES = [
         ),
     ),
     Rule(
-        "beside an idle batch entry or head, another works under a mask of its own",
+        "an idle batch entry or head needs a busy one, with a mask of its own",
         lambda idle, batch, mask_heads, mask_layout: (
             (idle, batch) != ("batch", "1")
             and (idle, mask_heads) != ("head", "1")
@@ -174,7 +174,7 @@ _RULES = [
             not block_mask or (_has_indices(mask) and dims == "128" and not deterministic)
         ),
     ),
-    Rule("only a sink that is there can be frozen", lambda frozen, sink: frozen != "learnable_sink" or sink != "none"),
+    Rule("a call without a sink cannot freeze it", lambda frozen, sink: frozen != "learnable_sink" or sink != "none"),
     *(
         Rule(
             f"a fused {name} has no layout of its own",

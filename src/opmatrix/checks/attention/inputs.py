@@ -18,7 +18,7 @@ from opmatrix.reference import masks
 from opmatrix.reference.attention import Attention, Call, attention
 from opmatrix.reference.attention_visibility import TILE, Keys, Visibility
 
-# Large, yet finite in every product: an honest kernel multiplies hidden values by zero.
+# Large, yet finite in every product: a correct kernel multiplies hidden values by zero.
 GARBAGE = 1000.0
 # How far a sink may lie above a row's best score. FA4 overflows from 88.7, less the 5.5 by which its maximum may lag.
 SINK_REACH = 80

@@ -313,7 +313,7 @@ class Run:
         self.trial.require(array.shape[axis : axis + 1] == (case.queries,), f"{label}: shape is {list(array.shape)}")
         others = np.delete(array, self.inputs.rows, axis)
         self.trial.require(not np.isnan(others).any(), f"{label} has NaN in a row outside the sample")
-        self.trial.require(name != "dq" or not others.any(), f"{label} is not 0 in a row whose cotangent is 0")
+        self.trial.require(name != "dq" or not others.any(), f"{label} is not 0 in a row whose output gradient is 0")
         return array.take(self.inputs.rows, axis)
 
     def _axes(self, name: str) -> list[str]:
@@ -338,7 +338,7 @@ class Run:
         fits = np.abs(value) + bound < np.finfo(np.float16).max if (name, dtype) == ("dsink", "float16") else True
         self.trial.within(label, array, value, bound, dtype=dtype, axes=axes, where=fits)
         if self.inputs.is_exact:
-            # An honest kernel reaches this bound at every tie, so its margin would only hide the others.
+            # A correct kernel reaches this bound at every tie, so its margin would only hide the others.
             compare.within(label, array, *self._wanted(name, exact=True), axes=axes)
 
     def _compare_shared(self, dk: Array, dv: Array) -> None:

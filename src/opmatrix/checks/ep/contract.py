@@ -164,7 +164,7 @@ def normal(ranks: int, subject: Subject) -> Contract:
     ]
     outside = {
         **_OUTSIDE,
-        "a combine whose queue is under 32 slots longer than a chunk": "it can wait for ever",
+        "a combine whose queue is under 32 slots longer than a chunk": "it can wait forever",
         "more than 76 SMs": "some GPUs have only 78",
         "other payload types": "a dispatch copies bytes, and each size of element up to 4 is tried",
     }

@@ -154,7 +154,7 @@ class RoundTrip:
             with rank.judging():
                 array = rank.hold(name, combined)
                 if out is not None:
-                    trial.exact("out, beside the tensor that was returned", out, array, bits=True)
+                    trial.exact("out, compared with the tensor that was returned", out, array, bits=True)
                 if is_repeat and turn in self.first_combined:
                     # The slots are added in their order, whichever rank answers first.
                     trial.exact(f"a repeated {name}", array, self.first_combined[turn], bits=True, axes=TOKENS)

@@ -157,7 +157,7 @@ class _Layer:
 
 
 def _quantised(shape: tuple[int, ...], block: tuple[int, int], rng: np.random.Generator) -> Quantised:
-    """Every block peaks at 448 times a power of two, so any honest quantiser finds these codes and scales again."""
+    """Every block peaks at 448 times a power of two, so a correct quantiser finds these codes and scales again."""
     codes, scales = quantise(rng.standard_normal(shape, np.float32), block)
     return Quantised(codes, np.exp2(rng.integers(-9, -6, scales.shape)).astype(np.float32))
 

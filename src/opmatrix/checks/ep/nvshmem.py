@@ -21,7 +21,7 @@ _ADVICE = """\
 The other checks that need NVSHMEM are listed as not run.
 Next: replay this case with NVSHMEM_DEBUG=INFO, and see whether `ibv_devinfo` lists an active card.
 A container needs /dev/infiniband and unlimited locked memory. If the start is only slow, raise the timeout.
-On one node, leave NVSHMEM_DISABLE_P2P unset, so that NVLink can stand in for the cards."""
+On one node, leave NVSHMEM_DISABLE_P2P unset, so that NVLink is used in place of the cards."""
 _ADVICE_FOR_MORE_RANKS = "It did start on fewer ranks, so some GPU may lack a card: see NVSHMEM_HCA_PE_MAPPING."
 
 

@@ -1,4 +1,4 @@
-"""The checks of deep_gemm. docs/numerics-gemm.md says what they cover and how they judge."""
+"""The checks of deep_gemm. docs/reference/gemm.md says what they cover and how they judge."""
 
 from opmatrix.checks.gemm import catalogue, helpers, refusals, strategies
 from opmatrix.checks.gemm.library import on_a_known_gpu

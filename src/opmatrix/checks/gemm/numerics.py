@@ -152,7 +152,14 @@ class _Turn:
         # DeepGEMM sums each element in one fixed order. An implementation may split K, and add in any order.
         if self._first is not None and trial.subject.backend != "impl":
             axes, where = _AXES[-d.ndim :], problem.defined_rows[..., None]
-            trial.exact(f"{name}, beside the first on its data", d, self._first, bits=True, axes=axes, where=where)
+            trial.exact(
+                f"{name}, compared with the first call on the same data",
+                d,
+                self._first,
+                bits=True,
+                axes=axes,
+                where=where,
+            )
             return
         if self._first is not None and d.tobytes() == self._first.tobytes():
             return

@@ -42,7 +42,7 @@ class Wanted(NamedTuple):
 
 @dataclass(frozen=True)
 class Kind:
-    """`exact`: no honest kernel rounds anything but the output. Otherwise `on_hopper` names the bound there.
+    """`exact`: no correct kernel rounds anything but the output. Otherwise `on_hopper` names the bound there.
 
     Without `takes_addend`, a c is all zeros, since no other could be added exactly.
     """

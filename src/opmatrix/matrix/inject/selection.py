@@ -104,7 +104,7 @@ def run_whole_suite(
     }
     scenarios = replace(selection, **chosen).scenarios()
     if not scenarios and replace(selection, supports=(), **chosen).scenarios():
-        raise UsageError("Each chosen cell holds a release outside supports. Add it with --opmatrix-supports.")
+        raise UsageError("Each chosen cell has a release that is not in `supports`. Add it with --opmatrix-supports.")
     if not scenarios:
         raise UsageError(f'This environment holds the cell {installed_cell()}. Choose that one, or "all".')
     # This run has no cell, so it must not import the conftest files, nor meet the options that they add.
@@ -139,7 +139,7 @@ def _run(scenario: Scenario, arguments: list[str]) -> int:
     if watch.interrupted:
         raise SystemExit(status)
     if watch.shortfall and not status:
-        print(f"opmatrix: {scenario.id} is no pass: {watch.shortfall}")
+        print(f"opmatrix: {scenario.id} did not pass: {watch.shortfall}")
         return pytest.ExitCode.TESTS_FAILED if watch.outcomes["passed"] else pytest.ExitCode.NO_TESTS_COLLECTED
     return status
 
@@ -153,7 +153,7 @@ def _no_silent_exit(scenario: Scenario) -> Iterator[None]:
     def fail(status: int) -> None:
         if os.getpid() != pid:
             real_exit(status)
-        line = f"\nopmatrix: {scenario.id} is no pass: os._exit ended pytest before its verdict. Remove that call.\n"
+        line = f"\nopmatrix: {scenario.id} did not pass: os._exit ended pytest before its verdict. Remove that call.\n"
         try:
             os.write(terminal, line.encode())
         finally:

@@ -37,7 +37,9 @@ def checked(option: str, names: str | Iterable[str]) -> list[str]:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
             raise UsageError(f"{option} takes one dotted module name, such as myapp.ops, not {name!r}.")
         if not is_unrelated(name):
-            raise UsageError(f"{option} {name}: that belongs to the cell. Choose with --cell and --fault.")
+            raise UsageError(
+                f"{option} {name}: opmatrix provides that module. Choose its behaviour with --cell and --fault."
+            )
     return listed
 
 
