@@ -180,6 +180,9 @@ class Report:
         names = {verdict: ", ".join(alike) for verdict, alike in grouped(verdicts, verdicts.get).items()}
         others = {"fails": "Fails on", "not tested": "Not tested"}
         rest = "".join(f" {words}: {names[verdict]}." for verdict, words in others.items() if verdict in names)
+        if "fails" in names and not all(cause.is_open for cause in self._causes):
+            # Or the line would seem to contradict a PASSED below it.
+            rest += " Known findings count here too."
         return f"Works on the fakes of these releases: {names.get('works', 'none')}.{rest}"
 
     def _facts(self) -> str:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -33,6 +33,8 @@ class Plan:
     strict: bool
     # Where discovery saw it, and why it cannot be run at all.
     found: Found | None = None
+    # For a configured target: what discovery saw in its file, which the target replaces.
+    replaces: Found | None = field(default=None, compare=False)
 
 
 def plans(spec: str | None, config: Config, flags: Options) -> list[Plan]:
@@ -54,13 +56,14 @@ def plans(spec: str | None, config: Config, flags: Options) -> list[Plan]:
     folders = [entry for entry in configured if is_folder(entry.spec)]
     if spec is None:
         found = [plan for entry in folders for plan in _in_folder(entry, named, config, flags)]
-        return [*named, *(plan for plan in found if plan not in named)]
+        own = (next((other for other in found if other == plan), plan) for plan in named)
+        return [*own, *(plan for plan in found if plan not in named)]
     same = (entry for entry in folders if Path(entry.spec).resolve() == Path(spec.strip()).resolve())
     return _in_folder(next(same, Entry(spec.strip(), config.options)), named, config, flags)
 
 
 def run(planned: Sequence[Plan]) -> Iterator[Probed]:
-    """In the order given. A single target that the user named, and that cannot run, is a wrong call."""
+    """In the order given. A single target that the user named, and that cannot run, is a usage error."""
     if len(planned) == 1 and not planned[0].found:
         yield runner.probe(planned[0].target, planned[0].scenarios)
         return
@@ -92,7 +95,7 @@ def _in_folder(entry: Entry, named: Sequence[Plan], config: Config, flags: Optio
         target = replace(plan.target, search_path=search_path, discovered=True)
         # What is configured for a module says best how to run it.
         own = [other for other in named if other.target.module == target.module]
-        planned += [other for other in own if other not in planned]
+        planned += [replace(other, replaces=found) for other in own if other not in planned]
         if not any(other.target.attribute == target.attribute or not target.attribute for other in own):
             planned.append(replace(plan, target=target, found=found))
     if not planned:
@@ -101,7 +104,7 @@ def _in_folder(entry: Entry, named: Sequence[Plan], config: Config, flags: Optio
 
 
 class NothingFound(Exception):
-    """No wrong call, and no pass either."""
+    """No usage error, and no pass either."""
 
 
 def _plan(entry: Entry, config: Config, flags: Options) -> Plan:
@@ -157,11 +160,11 @@ def _probe(plan: Plan, run: Runner | None = None) -> Probed:
 def with_unreached_imports(done: Sequence[tuple[Plan, Probed]]) -> Iterator[tuple[Plan, Probed]]:
     """A module that loads one operator may import another behind a switch, which must not pass unseen."""
     reached = {(Path(file).resolve(), line) for _, probed in done for file, line in probed.reached}
-    told = {plan.found.file for plan, probed in done if plan.found and probed.gap}
+    told = {found.file for plan, probed in done if (found := plan.found or plan.replaces) and probed.gap}
     for plan, probed in done:
         # With fewer scenarios, it is no news that some lines do not run.
         is_whole = set(chosen_scenarios(supports=plan.target.supports)) <= set(plan.scenarios)
-        if (found := plan.found) and found.file not in told and is_whole:
+        if (found := plan.found or plan.replaces) and found.file not in told and is_whole:
             told.add(found.file)
             if lines := [line for line in found.imports if (found.file.resolve(), line) not in reached]:
                 others = f" The same is true at line {', '.join(map(str, lines[1:]))}." if lines[1:] else ""

@@ -225,6 +225,24 @@ def test_a_target_that_cannot_run_loses_no_other(probe, source, place, cause):
     assert "INCOMPLETE" in run.out
 
 
+@pytest.mark.parametrize(
+    ("targets", "call"), [('"moe.py:get"', "."), ('"moe.py"', "."), ('"moe.py:get", "."', "")], ids=str
+)
+def test_a_configured_target_does_not_hide_the_other_imports_of_its_file(probe, targets, call):
+    source = """
+        import opmatrix
+        def get():
+            return opmatrix.load("deep_ep")
+        deep_ep = get()
+        def multiply(a, b, d):
+            from paddlefleet.ops import deep_gemm
+            deep_gemm.fp8_gemm_nt(a, b, d)
+    """
+    config = f'[tool.opmatrix]\nsupports = ["new"]\ntargets = [{targets}]'
+    run = probe({"moe.py": source, "pyproject.toml": config}, call, "--strict")
+    assert (run.status, run.out.count("moe.py:6: not run: not-reached")) == (1, 1)
+
+
 def test_a_configured_target_that_cannot_run_loses_no_other(probe):
     files = {
         "pyproject.toml": '[tool.opmatrix]\ntargets = ["gemm.py", "needy.py"]',
