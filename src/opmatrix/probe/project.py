@@ -52,7 +52,9 @@ def plans(spec: str | None, config: Config, flags: Options) -> list[Plan]:
         alike = [entry for entry in single if locate(entry.spec, config.folder)[:2] == wanted]
         best = min(alike, key=lambda entry: entry.options.env != flags.env, default=Entry(spec, config.options))
         return [_plan(replace(best, spec=spec), config, flags)]
-    named = [_plan(entry, config, flags) for entry in single]
+    # A target that is configured must not lose the stubs that it had as part of the folder.
+    defaults = Options() if spec is None else Options(infer_stubs=True)
+    named = [_plan(replace(entry, options=defaults.then(entry.options)), config, flags) for entry in single]
     folders = [entry for entry in configured if is_folder(entry.spec)]
     if spec is None:
         found = [plan for entry in folders for plan in _in_folder(entry, named, config, flags)]

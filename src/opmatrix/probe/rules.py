@@ -29,6 +29,8 @@ WARNINGS = ("ungated", "refused-host", "dropped-cause", "retired-builtin", "broa
 GAPS = ("cannot-run", "not-modelled", "not-reached")
 KINDS = (*ERRORS, *WARNINGS, *GAPS)
 _OR_LOAD = "Or call opmatrix.load."
+_WHEN_KILLED = "No `except` can catch this. Try the import in a child process first, as `opmatrix doctor` does."
+_WHEN_SLOW = "The stack shows where it was; --json FILE keeps more of it. If the import is only slow, raise --timeout."
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Judge:
                 "died",
                 self._outcomes[scenario.healthy("neither")].defined_at,
                 f"The process {outcome.died}.",
-                "No `except` can catch this. Try the import in a child process first, as `opmatrix doctor` does.",
+                _WHEN_SLOW if "still running" in outcome.died else _WHEN_KILLED,
             )
         elif outcome.limit:
             advice = "This is a limit of opmatrix, not a fault in your code. An accept entry lets the run pass."

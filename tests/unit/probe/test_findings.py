@@ -160,6 +160,7 @@ def test_a_dead_or_stalled_process_is_a_result(probe, fault, words):
     assert run.status == 1
     assert words in run.rows[f"new-sm100-{fault}"]["summary"]
     assert "loader.py" in run.rows[f"new-sm100-{fault}"]["detail"]
+    assert ("raise --timeout" in run.out) == (fault == "hang")
 
 
 def test_hostile_exception_text_stays_text(probe):

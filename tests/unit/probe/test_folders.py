@@ -243,6 +243,15 @@ def test_a_configured_target_does_not_hide_the_other_imports_of_its_file(probe, 
     assert (run.status, run.out.count("moe.py:6: not run: not-reached")) == (1, 1)
 
 
+@pytest.mark.parametrize(("setting", "status"), [("", 0), ("infer-stubs = false", 1)])
+def test_a_configured_target_keeps_the_stubs_of_its_folder(probe, setting, status):
+    source = "import absent_heavy, opmatrix\ndeep_ep = opmatrix.load('deep_ep')"
+    config = f'[tool.opmatrix]\ntargets = ["moe.py", "gemm.py"]\n{setting}'
+    files = {"moe.py": source, "gemm.py": source.replace("deep_ep", "deep_gemm"), "pyproject.toml": config}
+    run = probe(files, ".", ONE)
+    assert (run.status, "by stubs: absent_heavy" in run.out) == (status, not status)
+
+
 def test_a_configured_target_that_cannot_run_loses_no_other(probe):
     files = {
         "pyproject.toml": '[tool.opmatrix]\ntargets = ["gemm.py", "needy.py"]',
