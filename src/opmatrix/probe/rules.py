@@ -269,7 +269,7 @@ class Judge:
                 and healthy.raised != outcome.raised
                 and outcome.raised.startswith(("AttributeError", "TypeError"))
             ):
-                fix = f"Call {NEW_PROXY_NAMES[0]} if it exists, or else {OLD_PROXY_NAMES[0]}. {_OR_LOAD}"
+                fix = f"Call {NEW_PROXY_NAMES[0]} if it is callable, or else {OLD_PROXY_NAMES[0]}. {_OR_LOAD}"
             yield finding_at("escaped", where, f"Your code raised {outcome.raised}", fix)
             return
         another_works = any(outcome.available[operator] for operator in self._operators)

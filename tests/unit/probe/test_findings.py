@@ -202,7 +202,7 @@ def test_a_target_that_asks_for_the_builtin_alone_has_chosen_it(probe):
 
 def test_one_proxy_name_only_gets_the_other_as_its_fix(probe):
     source = "import opmatrix, paddle\npaddle.compat.enable_torch_proxy(scope='x')\nep = opmatrix.load('deep_ep')"
-    assert "Call paddle.enable_compat if it exists" in probe(source, "loader --fault new-proxy-name-only").out
+    assert "Call paddle.enable_compat if it is callable" in probe(source, "loader --fault new-proxy-name-only").out
     refusal = "import opmatrix\nep = opmatrix.resolve('deep_ep').value\nassert ep"
     assert "Make this line safe" in probe(refusal, "loader --fault old-proxy-name-only").out
 
