@@ -42,7 +42,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, whole, repository,
     state.write_text(run("bash", "-c", "export -p", cwd=tmp_path / "opmatrix", env=ENVIRONMENT))
 
     def shell(code, status=0):
-        return run("bash", "-ec", SHELL + code, "bash", state, cwd=tmp_path, env=ENVIRONMENT, status=status)
+        return run("bash", "-euc", SHELL + code, "bash", state, cwd=tmp_path, env=ENVIRONMENT, status=status)
 
     script, printed = "", None
     for block in manual.blocks(page):
@@ -71,7 +71,7 @@ def test_the_coverage_gate_passes_the_repair_with_its_tests(tmp_path, commit, ru
     run("git", "update-ref", "refs/remotes/origin/main", "HEAD", cwd=project)
     shutil.copytree(manual.ROOT / "examples/repaired", project, dirs_exist_ok=True)
     run("git", "add", ".", cwd=project)
-    assert "Coverage: 100%" in run("bash", "-ec", gate.code, cwd=project, env=ENVIRONMENT)
+    assert "Coverage: 100%" in run("bash", "-euc", gate.code, cwd=project, env=ENVIRONMENT)
 
 
 @pytest.mark.parametrize(

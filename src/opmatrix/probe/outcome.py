@@ -76,6 +76,7 @@ class Outcome:
     obstacle: str | None = None
     died: str | None = None
     output: str = ""
+    timed_out: bool = False
 
     @property
     def began_at(self) -> Place | None:

@@ -91,7 +91,7 @@ class Judge:
                 "died",
                 self._outcomes[scenario.healthy("neither")].defined_at,
                 f"The process {outcome.died}.",
-                _WHEN_SLOW if "still running" in outcome.died else _WHEN_KILLED,
+                _WHEN_SLOW if outcome.timed_out else _WHEN_KILLED,
             )
         elif outcome.limit:
             advice = "This is a limit of opmatrix, not a fault in your code. An accept entry lets the run pass."

@@ -74,7 +74,11 @@ def run_jobs(target: Target, jobs: Sequence[Job]) -> list[Outcome]:
 
 
 def outcome_of(finished: process.Finished) -> Outcome:
-    return finished.messages[0] if finished.messages else Outcome(died=finished.ending, output=finished.output)
+    return (
+        finished.messages[0]
+        if finished.messages
+        else Outcome(died=finished.ending, timed_out=finished.timed_out, output=finished.output)
+    )
 
 
 def probe(target: Target, scenarios: Sequence[Scenario], run: Runner | None = None) -> Probed:
@@ -137,8 +141,10 @@ def _outcomes(target: Target, scenarios: Sequence[Scenario], run: Runner) -> tup
         for scenario, outcome in outcomes.items():
             if outcome.wrong_call:
                 raise CannotRun(outcome.wrong_call + _also_missing(target, scenario, outcome, run), outcome)
-        if target.discovered and "still running" in (died := outcomes[_everything_loads(target)].died or ""):
-            raise UsageError(f"The process {died}. If it is a script, guard it with __main__; or raise --timeout.")
+        if target.discovered and (first := outcomes[_everything_loads(target)]).timed_out:
+            raise UsageError(
+                f"The process {first.died}. If it is a script, guard it with __main__; or raise --timeout."
+            )
     return target, outcomes
 
 

@@ -29,7 +29,7 @@ def test_where_the_right_version_fails_the_doctor_does_not_know(site, explain, i
 @pytest.mark.parametrize("demand", ["triton >= 3.4", "triton>=3.2 and einops>=0.8", "triton>=3.0.x"])
 def test_a_demand_that_is_not_met_stands(site, explain, demand):
     site.distribution("triton", "3.3")
-    assert "in the cause" in explain(f"RuntimeError: this requires {demand}").next_step
+    assert "meets the requirement" in explain(f"RuntimeError: this requires {demand}").next_step
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_other_bits_on_a_repeat_fail_a_provider_but_not_an_implementation():
     case = Case(m=36, n=8, values="normal", add="c", output="float32", repeats=2)
 
     assert run(subject, case).status == "passed"
-    assert "d of call 2, compared with" in run(replace(subject, target=Target("deep_gemm")), case).summary
+    assert "d of call 2, compared with the first" in run(replace(subject, target=Target("deep_gemm")), case).summary
 
 
 @pytest.mark.soak

@@ -104,10 +104,7 @@ class RoundTrip:
         for step in self.steps:
             results, name = _flat(step.run(self._call)), f"a result of a repeated {step.label}"
             with self.rank.judging():
-                self.trial.require(
-                    len(results) == len(step.first_results),
-                    f"{name} is missing or unexpected",
-                )
+                self.trial.require(len(results) == len(step.first_results), f"{name} is missing or unexpected")
                 for result, first in zip(results, step.first_results, strict=True):
                     self.trial.exact(name, result, first, bits=True, where=step.defined if first.ndim == 2 else True)
 
@@ -156,10 +153,7 @@ class RoundTrip:
                 trial.exact("recv_topk_idx", indices, self._padded(self.indices, -1), bits=True, axes=SLOTS)
                 self._judge_rows("recv_topk_weights", weights, self.weights, SLOTS)
             else:
-                trial.require(
-                    indices is None and weights is None,
-                    "recv_topk_idx or recv_topk_weights is unexpected",
-                )
+                trial.require(indices is None and weights is None, "recv_topk_idx or recv_topk_weights is unexpected")
 
     def _dispatch_again(self, kind: str, hidden: int) -> None:
         """The handle must carry other bytes along the same routes, as the backward pass of a combine needs."""
